@@ -1,0 +1,13 @@
+//! Plain types that every layer shares.
+
+mod finding;
+mod group;
+mod ids;
+mod port;
+mod text;
+
+pub use finding::{Finding, Severity};
+pub use group::{Group, PortSpace};
+pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, SecretKey};
+pub use port::{LinkLayer, LocalPort, Port};
+pub use text::printable;
