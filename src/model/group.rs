@@ -1,6 +1,9 @@
 //! A multicast group.
 
-use std::net::IpAddr;
+use std::{
+    fmt,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,4 +35,59 @@ pub struct Group {
     pub sl: Option<u8>,
     pub pkey: PKey,
     pub qkey: QKey,
+}
+
+/// A group as a user names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GroupName {
+    /// An IP multicast address, or the zero address to let the SA choose.
+    Address(IpAddr),
+    Mgid(Gid),
+}
+
+impl GroupName {
+    pub fn address(self) -> Option<IpAddr> {
+        match self {
+            Self::Address(address) => Some(address),
+            Self::Mgid(_) => None,
+        }
+    }
+
+    pub fn is_wildcard(self) -> bool {
+        self.address().is_some_and(|address| address.is_unspecified())
+    }
+
+    /// The group `steps` further on, if that is still a multicast group.
+    pub fn offset(self, steps: u32) -> Option<Self> {
+        let further = |address: Ipv6Addr| {
+            address.to_bits().checked_add(steps.into()).map(Ipv6Addr::from_bits).filter(Ipv6Addr::is_multicast)
+        };
+        match self {
+            _ if steps == 0 => Some(self),
+            Self::Address(IpAddr::V4(address)) => {
+                let address = address.to_bits().checked_add(steps).map(Ipv4Addr::from_bits);
+                address.filter(Ipv4Addr::is_multicast).map(|address| Self::Address(address.into()))
+            }
+            Self::Address(IpAddr::V6(address)) => further(address).map(|address| Self::Address(address.into())),
+            Self::Mgid(mgid) => further(mgid.0).map(|address| Self::Mgid(Gid(address))),
+        }
+    }
+}
+
+impl fmt::Display for GroupName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(formatter),
+            Self::Mgid(mgid) => mgid.fmt(formatter),
+        }
+    }
+}
+
+impl fmt::Display for PortSpace {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Udp => "udp",
+            Self::Ipoib => "ipoib",
+        })
+    }
 }

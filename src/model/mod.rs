@@ -3,11 +3,13 @@
 mod finding;
 mod group;
 mod ids;
+mod peer;
 mod port;
 mod text;
 
 pub use finding::{Finding, Severity};
-pub use group::{Group, PortSpace};
+pub use group::{Group, GroupName, PortSpace};
 pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, SecretKey};
+pub use peer::Peer;
 pub use port::{LinkLayer, LocalPort, Port};
 pub use text::printable;
