@@ -2,4 +2,6 @@
 
 pub mod cli;
 pub mod commands;
+pub mod fabric;
+pub mod mad;
 pub mod model;

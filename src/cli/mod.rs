@@ -1,5 +1,8 @@
 //! The command line.
 
+pub mod cc;
+pub mod keys;
+
 use clap::{Parser, Subcommand};
 
 #[derive(Debug, Parser)]
@@ -10,4 +13,7 @@ pub struct Cli {
 }
 
 #[derive(Debug, Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Query InfiniBand congestion control, as ibccquery does
+    Cc(cc::CcArgs),
+}

@@ -1,8 +1,10 @@
 //! Plain types that every layer shares.
 
+pub mod congestion;
 mod finding;
 mod group;
 mod ids;
+pub mod path;
 mod peer;
 mod port;
 mod text;

@@ -1,0 +1,37 @@
+//! What `-d` and `-e` show. Only headers are shown, since the keys follow them.
+
+use std::{io, time::Duration};
+
+use crate::mad::{Address, Mad, PortState, Received, Status, Transport, umad::UmadPort};
+
+pub struct Logged {
+    pub port: UmadPort,
+    pub everything: bool,
+    pub failures: bool,
+}
+
+impl Transport for Logged {
+    fn state(&self) -> io::Result<PortState> {
+        self.port.state()
+    }
+
+    fn send(&mut self, to: &Address, request: &Mad, timeout: Duration) -> io::Result<()> {
+        if self.everything {
+            let (class, attribute, modifier) = (request.class(), request.attribute(), request.modifier());
+            eprintln!("request: LID {}, {class:?}, attribute {attribute:#x}, modifier {modifier}", to.lid);
+        }
+        self.port.send(to, request, timeout)
+    }
+
+    fn receive(&mut self, wait: Duration) -> io::Result<Option<Received>> {
+        let received = self.port.receive(wait)?;
+        let status = match &received {
+            Some(Received::Reply(reply)) if reply.len() >= Mad::HEADER_LEN => Some(Mad::status_of(reply)),
+            _ => None,
+        };
+        if self.everything || self.failures && status != Some(Status::OK) {
+            eprintln!("reply: {}", status.map_or("none".into(), |status| status.to_string()));
+        }
+        Ok(received)
+    }
+}

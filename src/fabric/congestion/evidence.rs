@@ -1,0 +1,217 @@
+//! Where the snapshots say that lost messages went.
+
+use super::{SWITCH_PORT, catalog};
+use crate::model::{
+    Finding, LinkLayer, Port,
+    congestion::{Irregularity, OWN_DROP_COUNTERS, Outcome, Readings, Snapshot, SwitchPort},
+};
+
+/// The four ports on a delivery's way whose counters can be read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Sender,
+    SenderSwitch,
+    ReceiverSwitch,
+    Receiver,
+}
+
+use Place::{Receiver, ReceiverSwitch, Sender, SenderSwitch};
+
+struct Rule {
+    code: &'static str,
+    /// The counters that count at each place. A switch port's "receive" side faces its host's "send" side.
+    watch: &'static [(Place, &'static [&'static str])],
+    /// Completes "loss at <receiver> points to".
+    cause: &'static str,
+    advice: &'static str,
+}
+
+const RULES: &[Rule] = &[
+    Rule {
+        code: "loss_at_switch_port",
+        watch: &[(ReceiverSwitch, catalog::SEND_DISCARDS), (SenderSwitch, &["port_rcv_switch_relay_errors"])],
+        cause: "a switch port that dropped packets",
+        advice: "A switch discards packets that wait too long behind a slow or stalled port, that exceed the next \
+                 link's MTU, or that it cannot route. `perfquery -D LID PORT` splits the discards by reason. Try a \
+                 lower --rate.",
+    },
+    Rule {
+        code: "loss_on_bad_link",
+        watch: &[
+            (Sender, catalog::LINK_FAULTS),
+            (SenderSwitch, catalog::LINK_FAULTS),
+            (SenderSwitch, catalog::DAMAGE),
+            (ReceiverSwitch, catalog::LINK_FAULTS),
+            (Receiver, catalog::LINK_FAULTS),
+            (Receiver, catalog::DAMAGE),
+        ],
+        cause: "a bad link",
+        advice: "Reseat or replace the cable and transceivers on that port.",
+    },
+    Rule {
+        code: "loss_on_bad_link",
+        watch: &[(Receiver, catalog::EARLIER_DAMAGE)],
+        cause: "a bad link before the last switch",
+        advice: "Find the link with `ibqueryerrors`.",
+    },
+    Rule {
+        code: "loss_by_partition_filter",
+        watch: &[
+            (Sender, &["port_xmit_constraint_errors"]),
+            (SenderSwitch, &["port_rcv_constraint_errors"]),
+            (ReceiverSwitch, &["port_xmit_constraint_errors"]),
+            (Receiver, &["port_rcv_constraint_errors"]),
+        ],
+        cause: "partition enforcement",
+        advice: "Compare the ports' P_Key tables with `smpquery pkeys`. Two limited members cannot talk.",
+    },
+    Rule {
+        code: "loss_at_adapter",
+        watch: &[(Sender, catalog::SEND_DISCARDS), (Receiver, catalog::RECEIVE_DISCARDS)],
+        cause: "an adapter that discarded packets",
+        advice: "See that host's `dmesg` and `ethtool -S`, and check that every port on the way has the same MTU.",
+    },
+    Rule {
+        code: "loss_with_congestion",
+        watch: &[(Receiver, catalog::MARKS_RECEIVED), (Sender, catalog::NOTIFICATIONS)],
+        cause: "congestion",
+        advice: "A switch on the way was marking packets, and may have dropped others. Lower --rate, or check \
+                 priority flow control for this traffic class.",
+    },
+];
+
+struct Site<'a> {
+    place: Place,
+    name: String,
+    readings: &'a Readings,
+}
+
+impl Site<'_> {
+    /// The counters among `names` that rose, such as "port_xmit_discards +42 on port 3 of ...".
+    fn rises(&self, names: &[&str]) -> Option<String> {
+        let rise = |name: &&str| {
+            let counter = self.readings.counters.get(*name).filter(|counter| counter.least_rise() > 0)?;
+            let bound = if counter.delta.is_some() { "" } else { " or more" };
+            Some(format!("{name} +{}{bound}", counter.least_rise()))
+        };
+        let rises: Vec<_> = names.iter().filter_map(rise).collect();
+        (!rises.is_empty()).then(|| format!("{} on {}", rises.join(", "), self.name))
+    }
+}
+
+fn sites<'a>((port, snapshot): (&Port, Option<&'a Snapshot>), own: Place, facing: Place) -> Vec<Site<'a>> {
+    let Some(snapshot) = snapshot else { return Vec::new() };
+    let switch =
+        |at: &'a SwitchPort| Site { place: facing, name: format!("{at}, which faces {port}"), readings: &at.readings };
+    let host = Site { place: own, name: port.to_string(), readings: &snapshot.readings };
+    [host].into_iter().chain(snapshot.switch_port.as_ref().map(switch)).collect()
+}
+
+fn rises(sites: &[Site], watch: &[(Place, &[&str])]) -> Option<String> {
+    let at = |&(place, names): &(Place, &[&str])| sites.iter().find(|site| site.place == place)?.rises(names);
+    let mut seen: Vec<_> = watch.iter().filter_map(at).collect();
+    seen.dedup();
+    (!seen.is_empty()).then(|| seen.join("; "))
+}
+
+/// For a receiver that lost messages: where the evidence points, or that there is none. Never empty.
+pub fn evidence(
+    sender: (&Port, Option<&Snapshot>),
+    receiver: (&Port, Option<&Snapshot>),
+    receiver_queue_ran_dry: bool,
+) -> Vec<Finding> {
+    let mut all = sites(sender, Sender, SenderSwitch);
+    all.extend(sites(receiver, Receiver, ReceiverSwitch));
+    let points_to = |code, cause: &str, seen: &str, advice| {
+        Finding::warning(code, format!("loss at {} points to {cause}: {seen}", receiver.0), advice)
+    };
+
+    let counted = rises(&all, &[(Receiver, &OWN_DROP_COUNTERS)]);
+    // An adapter that counts such drops, and counted none, clears a queue that ran low.
+    let uncounted = receiver_queue_ran_dry && receiver.1.and_then(Snapshot::own_drops).is_none();
+    let own = counted.or_else(|| uncounted.then(|| "it ran out of posted receives".into())).map(|seen| {
+        let advice = "These drops are the receiving host's, not the fabric's. Lower --rate, give the receiver a core \
+                      of its own, or raise its memlock limit so that its queue can be deeper.";
+        points_to("loss_in_receiver_queue", "the receiver's own queue", &seen, advice)
+    });
+    let by_rule = |rule: &Rule| Some(points_to(rule.code, rule.cause, &rises(&all, rule.watch)?, rule.advice));
+    let mut findings: Vec<_> = own.into_iter().chain(RULES.iter().filter_map(by_rule)).collect();
+    if findings.is_empty() {
+        findings.push(no_evidence(&all, receiver.0));
+    }
+    findings.extend(all.iter().filter_map(logged_congestion));
+    findings.extend(rises(&all, &[(Sender, &["port_xmit_wait"]), (ReceiverSwitch, &["port_xmit_wait"])]).map(|seen| {
+        Finding::info(
+            "back_pressure",
+            format!("packets for {} waited for the next port to take them: {seen}", receiver.0),
+            "Waiting loses nothing by itself, but a switch discards a packet that waits too long.",
+        )
+    }));
+    findings
+}
+
+fn logged_congestion(site: &Site) -> Option<Finding> {
+    let log = site.readings.log.as_ref().filter(|log| log.events > 0)?;
+    let ports = log.ports.as_ref().map(|ports| format!(", on ports {ports:?}")).unwrap_or_default();
+    Some(Finding::info(
+        "congestion_logged",
+        format!("the congestion log read for {} holds {} events{ports}", site.name, log.events),
+        "The log covers the time since it was last read, so the events may be older than this run.",
+    ))
+}
+
+fn no_evidence(sites: &[Site], receiver: &Port) -> Finding {
+    let read: Vec<_> = sites.iter().filter(|site| !site.readings.counters.is_empty()).collect();
+    let mut message = format!("there is no evidence of where the messages for {receiver} were lost: ");
+    if read.is_empty() {
+        message += "no counters were read";
+    } else {
+        let names: Vec<_> = read.iter().map(|site| site.name.as_str()).collect();
+        message += &format!("no drop, error or congestion counter rose on {}", names.join("; "));
+    }
+    let mut stuck = false;
+    for site in &read {
+        for (name, counter) in &site.readings.counters {
+            if counter.irregularity == Some(Irregularity::Saturated) {
+                message += &format!(". {name} on {} is stuck at its maximum, so it shows nothing", site.name);
+                stuck = true;
+            }
+        }
+    }
+    let advice = match receiver.link_layer {
+        LinkLayer::Ethernet => {
+            "Look at the switches' drop counters and IGMP snooping tables, and at `ethtool -S` on both hosts."
+        }
+        LinkLayer::Infiniband if read.iter().any(|site| site.place == ReceiverSwitch) => {
+            "Links between switches were not read: run `ibqueryerrors`. A switch that is not yet programmed for the \
+             group may count nothing: --trace shows that."
+        }
+        LinkLayer::Infiniband => "Run both sides with --snapshot switch to read the switch ports too.",
+    };
+    let clear = if stuck { " Clear stuck counters with `perfquery -R`." } else { "" };
+    Finding::info("loss_unexplained", message, format!("{advice}{clear}"))
+}
+
+/// What a snapshot lacks that its user could do something about. What a port does not support is no finding.
+pub fn unread(port: &Port, snapshot: &Snapshot) -> Option<Finding> {
+    let sites = sites((port, Some(snapshot)), Receiver, ReceiverSwitch);
+    let mut gaps = Vec::new();
+    for site in &sites {
+        for outcome in [Outcome::Denied, Outcome::TimedOut, Outcome::Failed] {
+            let attributes = site.readings.attributes.iter().filter(|(_, found)| **found == outcome);
+            let names: Vec<_> =
+                attributes.map(|(name, _)| if name == SWITCH_PORT { "the switch port" } else { name }).collect();
+            if !names.is_empty() {
+                gaps.push(format!("{} on {} ({outcome})", names.join(", "), site.name));
+            }
+        }
+    }
+    let advice = match port.link_layer {
+        LinkLayer::Ethernet => "DCQCN settings are in debugfs, which only root can read.",
+        LinkLayer::Infiniband => {
+            "These need access to umad (see `mcast-probe doctor`). A node ignores congestion queries when congestion \
+             control is off, which is usual, or when --cckey is missing or wrong; it was not asked a second time."
+        }
+    };
+    (!gaps.is_empty()).then(|| Finding::info("congestion_unread", format!("not read: {}", gaps.join("; ")), advice))
+}

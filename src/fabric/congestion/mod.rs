@@ -1,0 +1,193 @@
+//! A port's congestion and drop counters around a run, and what they say about loss.
+
+mod agent;
+mod catalog;
+mod evidence;
+pub mod query;
+mod sample;
+mod sysfs;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use agent::Agent;
+pub use evidence::{evidence, unread};
+use sample::{Outcomes, PortReading};
+use sysfs::Sysfs;
+
+use super::{
+    Keys,
+    membership::{Sa, SaError},
+};
+use crate::{
+    mad::{Client, Status},
+    model::{
+        LinkLayer, LocalPort,
+        congestion::{Outcome, Readings, Snapshot, SwitchPort},
+        path::Switch,
+    },
+};
+
+/// The name under which a snapshot gives the outcome of looking for the switch.
+const SWITCH_PORT: &str = "switch_port";
+/// Settings seldom change, so a receiver that waits reads them only this often.
+const SETTINGS_LIFESPAN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Scope {
+    /// Read nothing
+    None,
+    /// The local port
+    #[default]
+    Port,
+    /// Also the InfiniBand switch port that faces it
+    Switch,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub scope: Scope,
+    /// Reading the congestion log may clear it for the fabric's own monitoring.
+    pub read_log: bool,
+    pub keys: Keys,
+}
+
+/// The state at one moment, to be given back to [`Monitor::close`].
+#[derive(Clone, Debug)]
+pub struct Reading {
+    at: Instant,
+    port: PortReading,
+    switch: PortReading,
+}
+
+struct FacingPort {
+    switch: Switch,
+    port: u8,
+    agent: Agent,
+}
+
+pub struct Monitor {
+    read_log: bool,
+    /// `None` when nothing is to be read.
+    sysfs: Option<Sysfs>,
+    /// The port's own management agents, on InfiniBand with access to umad.
+    agent: Option<Agent>,
+    facing: Option<FacingPort>,
+    /// What could not be set up.
+    missing: Outcomes,
+    /// The last reading that included the settings.
+    settings: Option<Reading>,
+}
+
+impl Monitor {
+    /// Never fails: what cannot be read shows as an outcome in the snapshot.
+    pub fn open(local: &LocalPort, options: Options) -> Self {
+        Self::over(local, &options, || Client::open(&local.port.device, local.port.port).map_err(SaError::from_io))
+    }
+
+    fn over(local: &LocalPort, options: &Options, mut connect: impl FnMut() -> Result<Client, SaError>) -> Self {
+        let wanted = options.scope != Scope::None;
+        let infiniband = local.port.link_layer == LinkLayer::Infiniband;
+        let mut missing = Outcomes::new();
+        let agent = (wanted && infiniband).then(|| Agent::of_own_port(connect()?, local, options.keys.cc));
+        let agent = agent.transpose().unwrap_or_else(|error| {
+            missing.extend(agent::attributes(false).map(|name| (name, outcome_of(&error))));
+            None
+        });
+        let facing = (options.scope == Scope::Switch).then(|| {
+            let found = if infiniband { connect().and_then(|client| facing(client, local, options)) } else { Ok(None) };
+            let outcome = |found: &Option<_>| if found.is_some() { Outcome::Read } else { Outcome::Unsupported };
+            missing.insert(SWITCH_PORT, found.as_ref().map_or_else(outcome_of, outcome));
+            found.ok().flatten()
+        });
+        let sysfs = wanted.then(|| Sysfs::new(local));
+        Self { read_log: options.read_log, sysfs, agent, facing: facing.flatten(), missing, settings: None }
+    }
+
+    /// Reads the counters. Once the first call has learnt what each node has, it sends two MADs to each.
+    pub fn read(&mut self) -> Reading {
+        let fresh = self.settings.take().filter(|settings| settings.at.elapsed() < SETTINGS_LIFESPAN);
+        let mut reading = self.read_all(fresh.is_none(), false);
+        if let Some(fresh) = &fresh {
+            reading.port.settings.clone_from(&fresh.port.settings);
+            reading.switch.settings.clone_from(&fresh.switch.settings);
+        }
+        self.settings = fresh.or_else(|| Some(reading.clone()));
+        reading
+    }
+
+    /// Reads everything again, and compares. Call it after the last packet; the monitor can be used again.
+    pub fn close(&mut self, before: &Reading) -> Snapshot {
+        if let Some(sysfs) = &self.sysfs {
+            thread::sleep(sysfs.cache_time());
+        }
+        let after = self.read_all(true, self.read_log);
+        let mut readings = after.port.since(&before.port);
+        readings.attributes.extend(self.missing.iter().map(|(&name, &outcome)| (name.into(), outcome)));
+        let switch_port = self.facing.as_ref().map(|facing| SwitchPort {
+            switch: facing.switch.clone(),
+            port: facing.port,
+            readings: after.switch.since(&before.switch),
+        });
+        let (status, congestion_control) =
+            if self.sysfs.is_some() { statuses(&readings) } else { (Outcome::Skipped, Outcome::Skipped) };
+        let interval_us = (!readings.counters.is_empty()).then(|| (after.at - before.at).as_micros() as u64);
+        self.settings = Some(after);
+        Snapshot { status, congestion_control, interval_us, readings, switch_port }
+    }
+
+    /// The port and the switch are asked at once, so that two silent nodes cost one timeout.
+    fn read_all(&mut self, settings: bool, log: bool) -> Reading {
+        thread::scope(|scope| {
+            let switch = self.facing.as_mut().map(|facing| scope.spawn(move || facing.agent.read(settings, log)));
+            let mut port = self.agent.as_mut().map(|agent| agent.read(settings, log)).unwrap_or_default();
+            if let Some(sysfs) = &self.sysfs {
+                sysfs.read_into(&mut port, settings);
+            }
+            let switch = switch.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            Reading { at: Instant::now(), port, switch: switch.unwrap_or_default() }
+        })
+    }
+}
+
+/// Finds the switch port through the SA, which needs neither SMPs nor a key. `None` when the cable ends at a host.
+fn facing(client: Client, local: &LocalPort, options: &Options) -> Result<Option<FacingPort>, SaError> {
+    let hidden = || SaError::Refused(Status::SA_DENIED);
+    let mut sa = Sa::over(client, local, &options.keys)?;
+    let link = sa.link()?.ok_or_else(hidden)?;
+    let node = sa.node(link.to_lid)?.ok_or_else(hidden)?;
+    if !node.info.is_switch {
+        return Ok(None);
+    }
+    let agent = Agent::of_switch(sa.into_client(), local, link, node.info.port_guid, options.keys.cc)?;
+    let switch = Switch { lid: link.to_lid, guid: node.info.node_guid, description: node.description };
+    Ok(Some(FacingPort { switch, port: link.to_port, agent }))
+}
+
+fn outcome_of(error: &SaError) -> Outcome {
+    match error {
+        SaError::NoAccess | SaError::Refused(Status::SA_DENIED) => Outcome::Denied,
+        SaError::Silent(_) | SaError::Busy | SaError::NoSubnetManager => Outcome::TimedOut,
+        SaError::NoDevice(_) => Outcome::Unsupported,
+        _ => Outcome::Failed,
+    }
+}
+
+/// The outcome for the port as a whole, and for congestion control. Without a reading, it is the most telling failure.
+fn statuses(readings: &Readings) -> (Outcome, Outcome) {
+    let summary = |read: bool, concerns: &dyn Fn(&str) -> bool| {
+        let outcomes = readings.attributes.iter().filter(|(name, _)| concerns(name)).map(|(_, &outcome)| outcome);
+        let failure = outcomes.filter(|&outcome| outcome != Outcome::Read).min();
+        if read { Outcome::Read } else { failure.unwrap_or(Outcome::Unsupported) }
+    };
+    let has_settings = !readings.settings.is_empty();
+    let has_marks = readings.counters.keys().any(|name| catalog::counts_congestion(name));
+    (
+        summary(has_settings || !readings.counters.is_empty(), &|name| name != SWITCH_PORT),
+        summary(has_settings || has_marks, &|name| name == sysfs::DCQCN || name.contains("Congestion")),
+    )
+}

@@ -1,0 +1,350 @@
+//! Why an InfiniBand join failed. The kernel reports every refusal as EINVAL and drops the SA's own status, so the
+//! reason is worked out from the port and from what the SA says of the group.
+
+use std::{io, net::IpAddr};
+
+use super::{
+    Keys,
+    membership::{GroupRecord, Sa, SaError},
+};
+use crate::{
+    mad::{
+        Patience, Status,
+        smp::{self, PortInfo, Route},
+        umad,
+    },
+    model::{Finding, Gid, Lid, LocalPort, PKey, PortSpace, QKey, Severity},
+};
+
+/// The Q_Key of RDMA-CM's UDP port space.
+const UDP_QKEY: QKey = QKey(0x0123_4567);
+const FULL_MEMBER: u16 = 0x8000;
+/// The signatures in an MGID's second 16 bits.
+const IPOIB_V4: u16 = 0x401b;
+const IPOIB_V6: u16 = 0x601b;
+const UDP_V4: u16 = 0x4001;
+const UDP_V6: u16 = 0x6001;
+const SA_ASSIGNED: u16 = 0xa01b;
+
+#[derive(Clone, Copy, Debug)]
+pub struct JoinRequest {
+    pub address: Option<IpAddr>,
+    pub mgid: Option<Gid>,
+    pub port_space: PortSpace,
+    pub send_only: bool,
+}
+
+impl JoinRequest {
+    /// The MGID that the kernel asks for (`cma_set_mgid`), in the usual link-local scope. `None` lets the SA choose.
+    fn mgid(&self, pkey: PKey) -> Option<Gid> {
+        let udp = self.port_space == PortSpace::Udp;
+        let mgid = match (self.mgid, self.address) {
+            (Some(mgid), _) => mgid,
+            (None, Some(IpAddr::V6(v6))) if v6.to_bits() >> 96 & 0xfff0_ffff == 0xff10_a01b => Gid(v6),
+            (None, Some(IpAddr::V6(v6))) if !v6.is_unspecified() => {
+                mapped(if udp { UDP_V6 } else { IPOIB_V6 }, pkey, v6.to_bits() & ((1 << 80) - 1))
+            }
+            (None, Some(IpAddr::V4(v4))) if !v4.is_unspecified() => {
+                mapped(if udp { UDP_V4 } else { IPOIB_V4 }, pkey, (v4.to_bits() & 0x0fff_ffff).into())
+            }
+            _ => return None,
+        };
+        Some(mgid).filter(|mgid| !mgid.0.is_unspecified())
+    }
+}
+
+fn mapped(signature: u16, pkey: PKey, low_bits: u128) -> Gid {
+    let prefix = 0xff12 << 32 | u128::from(signature) << 16 | u128::from(pkey.0 | FULL_MEMBER);
+    (prefix << 80 | low_bits).to_be_bytes().into()
+}
+
+fn broadcast_mgid(pkey: PKey) -> Gid {
+    mapped(IPOIB_V4, pkey, 0xffff_ffff)
+}
+
+/// Explains a failed join on InfiniBand. `errno` is positive, from the call or from its MULTICAST_ERROR event.
+pub fn refused_join(local: &LocalPort, keys: &Keys, request: &JoinRequest, errno: i32) -> Finding {
+    let join = FailedJoin { local, keys, request, errno };
+    let state = umad::describe(Some(&local.port.device), local.port.port).ok();
+    if state.as_ref().map_or(local.sm_lid, |state| state.sm_lid).is_none() {
+        return as_error(SaError::NoSubnetManager.finding());
+    }
+    if let Some(state) = state {
+        let named = request.mgid(local.pkey).and_then(partition_named_in);
+        if let Some(pkey) = [Some(local.pkey), named].into_iter().flatten().find(|&key| state.pkey_index(key).is_none())
+        {
+            return outside_partition(local, pkey, &state.pkeys);
+        }
+    }
+    match Sa::open(local, keys) {
+        Ok(mut sa) => join.ask(&mut sa).unwrap_or_else(|error| join.unanswered(&mut sa, &error)),
+        Err(error) => join.guess(&error),
+    }
+}
+
+/// The partition in an MGID that was mapped from an IP address.
+fn partition_named_in(mgid: Gid) -> Option<PKey> {
+    let [_, signature, pkey, ..] = mgid.0.segments();
+    ([IPOIB_V4, IPOIB_V6, UDP_V4, UDP_V6].contains(&signature) && pkey & !FULL_MEMBER != 0).then_some(PKey(pkey))
+}
+
+fn as_error(finding: Finding) -> Finding {
+    Finding { severity: Severity::Error, ..finding }
+}
+
+fn gigabits(bits_per_s: u64) -> String {
+    format!("{} Gb/s", bits_per_s as f64 / 1e9)
+}
+
+fn outside_partition(local: &LocalPort, pkey: PKey, table: &[PKey]) -> Finding {
+    let held: Vec<_> = table.iter().filter(|key| key.0 & !FULL_MEMBER != 0).map(PKey::to_string).collect();
+    Finding::error(
+        "port_outside_partition",
+        format!("{} is not in the group's partition {pkey}; its P_Keys are: {}", local.port, held.join(", ")),
+        format!(
+            "Add port GUID {} to that partition in the subnet manager's partitions file, or bind (-b) to the IPoIB \
+             interface of a partition that the port is in.",
+            local.port.gid.guid()
+        ),
+    )
+}
+
+struct FailedJoin<'a> {
+    local: &'a LocalPort,
+    keys: &'a Keys,
+    request: &'a JoinRequest,
+    errno: i32,
+}
+
+impl FailedJoin<'_> {
+    fn ask(&self, sa: &mut Sa) -> Result<Finding, SaError> {
+        let broadcast = sa.group(broadcast_mgid(self.local.pkey))?;
+        match self.errno {
+            libc::EADDRNOTAVAIL => Ok(self.without_ipoib(broadcast)),
+            libc::EINVAL => self.refusal(sa, broadcast),
+            libc::ETIMEDOUT => Ok(Finding::error(
+                "sa_silent",
+                "the SA did not answer the join, although it answers now",
+                "Try again. If it recurs, the subnet manager is overloaded or management packets are being lost: read \
+                 its log.",
+            )),
+            _ => Ok(self.other_failure()),
+        }
+    }
+
+    fn refusal(&self, sa: &mut Sa, broadcast: Option<GroupRecord>) -> Result<Finding, SaError> {
+        let mgid = self.request.mgid(self.local.pkey);
+        let group = mgid.map(|mgid| sa.group(mgid)).transpose()?.flatten();
+        // A new group in the IPoIB port space takes the broadcast group's MTU and rate.
+        let model = group.or(broadcast.filter(|_| self.request.port_space == PortSpace::Ipoib));
+        if let Some(finding) = model.and_then(|model| self.beyond_port(&model)) {
+            return Ok(finding);
+        }
+        if let Some(finding) = group.and_then(|group| self.mismatch(&group, broadcast)) {
+            return Ok(finding);
+        }
+        if self.request.send_only && !sa.takes_send_only_members()? {
+            return Ok(Finding::error(
+                "send_only_unsupported",
+                "the subnet manager does not support send-only full members",
+                "Leave out --send-only, or upgrade the subnet manager.",
+            ));
+        }
+        if group.is_none()
+            && let Some(finding) = self.cannot_create(sa, mgid)?
+        {
+            return Ok(finding);
+        }
+        Ok(Finding::error(
+            "join_refused",
+            "the SA refused the join, although the port meets all that it can see of the group",
+            "The group may exist in a partition that this port is not in, which hides it; another process on this \
+             port may have joined it with other parameters; or the SA was busy. The subnet manager's log gives the \
+             reason (OpenSM: ERR 1Bxx).",
+        ))
+    }
+
+    fn cannot_create(&self, sa: &mut Sa, mgid: Option<Gid>) -> Result<Option<Finding>, SaError> {
+        if let Some(mgid) = mgid.filter(|mgid| mgid.0.segments()[..2] == [0xff12, SA_ASSIGNED]) {
+            return Ok(Some(Finding::error(
+                "group_gone",
+                format!("group {mgid} does not exist, and only the SA may create an MGID that starts ff12:a01b"),
+                "Such a group lasts only while it has a member. Start the side that uses -m 0.0.0.0 first, and give \
+                 this side the MGID that it prints.",
+            )));
+        }
+        match sa.try_creating_a_group(self.local.pkey) {
+            Err(SaError::Refused(Status::SA_NO_RESOURCES)) => Ok(Some(Finding::error(
+                "no_mlid_left",
+                "the SA cannot create a group: every multicast LID that the switches can hold is in use",
+                "List the groups with `saquery -g` and end those not needed, or use one that exists. IPv6 takes a \
+                 group for each host, unless OpenSM has `consolidate_ipv6_snm_req TRUE`.",
+            ))),
+            Ok(()) | Err(SaError::Refused(_)) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The SA admits only ports that can carry a group's MTU and rate.
+    fn beyond_port(&self, group: &GroupRecord) -> Option<Finding> {
+        let (port, mgid) = (&self.local.port, group.mgid);
+        let remedy = |setting: &str| {
+            format!(
+                "A group takes the {setting} of the port that creates it, or the one in the subnet manager's \
+                 partitions file. Start this host first on a new group (-m), or lower `{}=` in that file.",
+                setting.to_lowercase()
+            )
+        };
+        if self.local.mtu_bytes < group.mtu_bytes {
+            let message = format!(
+                "group {mgid} has an MTU of {} bytes, but {port} carries only {}",
+                group.mtu_bytes, self.local.mtu_bytes
+            );
+            return Some(Finding::error("port_mtu_too_small", message, remedy("MTU")));
+        }
+        let (have, need) = self.local.rate_bits_per_s.zip(group.rate_bits_per_s).filter(|(have, need)| have < need)?;
+        Some(Finding::error(
+            "port_slower_than_group",
+            format!("group {mgid} runs at {}, but {port} runs at only {}", gigabits(need), gigabits(have)),
+            format!("Check with `ibstat` that the link came up at its full width and speed. {}", remedy("rate")),
+        ))
+    }
+
+    /// The kernel's request names these, and the SA refuses it unless they equal the group's.
+    fn mismatch(&self, group: &GroupRecord, broadcast: Option<GroupRecord>) -> Option<Finding> {
+        let ipoib = broadcast.filter(|_| self.request.port_space == PortSpace::Ipoib);
+        let qkey = if self.request.port_space == PortSpace::Udp { Some(UDP_QKEY) } else { ipoib.map(|b| b.qkey) };
+        let partition = |pkey: PKey| PKey(pkey.0 | FULL_MEMBER).to_string();
+        let fields = [
+            ("P_Key", Some(partition(group.pkey)), Some(partition(self.local.pkey))),
+            ("Q_Key", Some(group.qkey.to_string()), qkey.map(|qkey| qkey.to_string())),
+            ("SL", Some(group.sl.to_string()), broadcast.map(|broadcast| broadcast.sl.to_string())),
+            ("MTU", Some(format!("{} bytes", group.mtu_bytes)), ipoib.map(|b| format!("{} bytes", b.mtu_bytes))),
+            ("rate", group.rate_bits_per_s.map(gigabits), ipoib.and_then(|b| b.rate_bits_per_s).map(gigabits)),
+        ];
+        let differences: Vec<_> = fields
+            .into_iter()
+            .filter_map(|(name, has, asked)| Some((name, has?, asked?)))
+            .filter(|(_, has, asked)| has != asked)
+            .map(|(name, has, asked)| format!("{name} {has} where this join asks for {asked}"))
+            .collect();
+        (!differences.is_empty()).then(|| {
+            Finding::error(
+                "group_parameters_differ",
+                format!("group {} exists with {}", group.mgid, differences.join(", and ")),
+                "Use the port space (-p) and the partition's interface (-b) of the group's other members, or another \
+                 group (-m).",
+            )
+        })
+    }
+
+    /// Every join starts from the kernel's copy of the IPoIB broadcast group.
+    fn without_ipoib(&self, broadcast: Option<GroupRecord>) -> Finding {
+        let (pkey, interface) = (self.local.pkey, &self.local.port.interface);
+        let Some(broadcast) = broadcast else {
+            return Finding::error(
+                "no_broadcast_group",
+                format!(
+                    "partition {pkey} has no IPoIB broadcast group ({}), which every join starts from",
+                    broadcast_mgid(pkey)
+                ),
+                "Add the `ipoib` flag to the partition in the subnet manager's partitions file, and reload it.",
+            );
+        };
+        self.beyond_port(&broadcast).map_or_else(
+            || {
+                Finding::error(
+                    "ipoib_not_joined",
+                    format!("{interface} has not joined the IPoIB broadcast group, which every join starts from"),
+                    format!("Run `ip link set {interface} up`, wait for its carrier, and see `dmesg` if none comes."),
+                )
+            },
+            |finding| Finding {
+                message: format!("IPoIB cannot join its broadcast group: {}", finding.message),
+                advice: "Check the link with `ibstat`, or lower the partition's `mtu=` and `rate=` in the subnet \
+                         manager's partitions file."
+                    .into(),
+                ..finding
+            },
+        )
+    }
+
+    /// A port keeps the LID of an SM that has gone, but that SM's own port stops advertising it.
+    fn unanswered(&self, sa: &mut Sa, error: &SaError) -> Finding {
+        let &SaError::Silent(lid) = error else { return self.guess(error) };
+        if self.has_no_sm(sa, lid) {
+            let message = format!("no subnet manager runs at LID {lid} any more, and none has taken over");
+            return Finding { message, ..as_error(SaError::NoSubnetManager.finding()) };
+        }
+        as_error(error.finding())
+    }
+
+    fn has_no_sm(&self, sa: &mut Sa, lid: Lid) -> bool {
+        smp::get(sa.client(), Route::Lid(lid), (smp::PORT_INFO, 0), self.keys.m, Patience::new(1, 300))
+            .is_ok_and(|data| !PortInfo::decode(&data).has_sm)
+    }
+
+    /// What the errno alone allows, when the SA cannot be asked.
+    fn guess(&self, why: &SaError) -> Finding {
+        let unchecked = format!("The cause could not be narrowed down: {why}. {}", why.finding().advice);
+        match self.errno {
+            libc::EINVAL => Finding::error(
+                "join_refused",
+                "the SA refused the join. The likely causes: this port is slower than the group; its MTU is smaller \
+                 than the group's; the group is in another partition or has another Q_Key; no multicast LID is left",
+                format!("Compare `ibstat` with `saquery -g`, or read the subnet manager's log. {unchecked}"),
+            ),
+            libc::EADDRNOTAVAIL => Finding::error(
+                "ipoib_not_joined",
+                format!(
+                    "{} has not joined the IPoIB broadcast group, which every join starts from. The likely causes: \
+                     the interface is down; the partition has no broadcast group; this port is slower than that \
+                     group, or has a smaller MTU",
+                    self.local.port.interface
+                ),
+                format!("See `ip link` and `dmesg`. {unchecked}"),
+            ),
+            libc::ETIMEDOUT => as_error(SaError::Silent(self.local.sm_lid.unwrap_or(Lid(0))).finding()),
+            _ => self.other_failure(),
+        }
+    }
+
+    fn other_failure(&self) -> Finding {
+        match self.errno {
+            libc::EAGAIN => Finding {
+                message: "the kernel has no address for the subnet manager at the moment".into(),
+                ..as_error(SaError::NoSubnetManager.finding())
+            },
+            libc::ENETRESET => Finding::error(
+                "membership_reset",
+                "the membership was reset: the port went down, its LID or P_Keys changed, or an SM took over",
+                "Try again once `ibstat` shows the port active.",
+            ),
+            errno => Finding::error(
+                "join_failed",
+                format!("the join failed: {}", io::Error::from_raw_os_error(errno)),
+                "Run `mcast-probe doctor`, and see `dmesg`.",
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn maps_addresses_to_mgids_as_the_kernel_does() {
+        for (address, port_space, mgid) in [
+            ("239.1.2.3", PortSpace::Udp, Some("ff12:4001:8001::f01:203")),
+            ("239.1.2.3", PortSpace::Ipoib, Some("ff12:401b:8001::f01:203")),
+            ("ff05:1:2:3:4:5:6:7", PortSpace::Udp, Some("ff12:6001:8001:3:4:5:6:7")),
+            ("ff02::1", PortSpace::Ipoib, Some("ff12:601b:8001::1")),
+            ("ff12:a01b:fe80::9", PortSpace::Udp, Some("ff12:a01b:fe80::9")),
+            ("0.0.0.0", PortSpace::Udp, None),
+        ] {
+            let request = JoinRequest { address: address.parse().ok(), mgid: None, port_space, send_only: false };
+            assert_eq!(request.mgid(PKey(1)).map(|mgid| mgid.to_string()).as_deref(), mgid);
+        }
+    }
+}

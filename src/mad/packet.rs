@@ -1,0 +1,150 @@
+//! The header that every management datagram starts with.
+
+use std::fmt;
+
+use super::field::{put, u16_at, u32_at};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Class {
+    LidRoutedSmp = 0x01,
+    SubnetAdministration = 0x03,
+    Performance = 0x04,
+    CongestionControl = 0x21,
+    DirectedSmp = 0x81,
+}
+
+impl Class {
+    pub fn version(self) -> u8 {
+        match self {
+            Self::SubnetAdministration | Self::CongestionControl => 2,
+            Self::LidRoutedSmp | Self::DirectedSmp | Self::Performance => 1,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Method {
+    Get = 0x01,
+    Set = 0x02,
+    GetTable = 0x12,
+    Delete = 0x15,
+}
+
+impl Method {
+    /// The method that the reply carries.
+    pub fn reply(self) -> u8 {
+        0x80 | if self == Self::Set { Self::Get } else { self } as u8
+    }
+}
+
+/// A reply's status word. The low byte is common to all classes; the high byte is the class's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status(pub u16);
+
+impl Status {
+    pub const OK: Self = Self(0);
+    pub const BUSY: Self = Self(0x0001);
+    pub const REDIRECT: Self = Self(0x0002);
+    pub const SA_NO_RESOURCES: Self = Self(0x0100);
+    pub const SA_NO_RECORDS: Self = Self(0x0300);
+    pub const SA_TOO_MANY_RECORDS: Self = Self(0x0400);
+    pub const SA_DENIED: Self = Self(0x0700);
+
+    /// The node lacks the class, the method, the attribute, or the part that the modifier names.
+    pub fn is_unsupported(self) -> bool {
+        self.0 & 0x1c != 0
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = match self.0 {
+            0x0000 => "success",
+            0x0001 => "busy",
+            0x0002 => "redirect",
+            0x0004 => "class version not supported",
+            0x0008 => "method not supported",
+            0x000c => "attribute not supported",
+            0x001c => "invalid field or modifier",
+            0x0100 => "no resources",
+            0x0200 => "invalid request",
+            0x0300 => "no records",
+            0x0400 => "too many records",
+            0x0500 => "invalid GID",
+            0x0600 => "too few components",
+            0x0700 => "denied",
+            _ => "unknown",
+        };
+        write!(formatter, "status {:#06x} ({meaning})", self.0)
+    }
+}
+
+/// A request. It may hold a key, so it has no `Debug`.
+#[derive(Clone)]
+pub struct Mad {
+    class: Class,
+    method: Method,
+    bytes: [u8; Self::LEN],
+}
+
+impl Mad {
+    pub const LEN: usize = 256;
+    pub const HEADER_LEN: usize = 24;
+    /// Where the data starts in every class but the SA's.
+    pub const DATA: usize = 64;
+
+    pub fn new(class: Class, method: Method, attribute: u16, modifier: u32) -> Self {
+        Self { class, method, bytes: [0; Self::LEN] }
+            .with(0, &[1, class as u8, class.version(), method as u8])
+            .with(16, &attribute.to_be_bytes())
+            .with(20, &modifier.to_be_bytes())
+    }
+
+    pub fn with(mut self, at: usize, bytes: &[u8]) -> Self {
+        put(&mut self.bytes, at, bytes);
+        self
+    }
+
+    /// The kernel overwrites the upper half of the transaction ID, so only the lower half is ours.
+    pub fn with_transaction(self, transaction: u32) -> Self {
+        self.with(12, &transaction.to_be_bytes())
+    }
+
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    pub fn bytes(&self) -> &[u8; Self::LEN] {
+        &self.bytes
+    }
+
+    pub fn attribute(&self) -> u16 {
+        u16_at(&self.bytes, 16)
+    }
+
+    pub fn modifier(&self) -> u32 {
+        u32_at(&self.bytes, 20)
+    }
+
+    /// Whether a header is that of a reply to this kind of request.
+    pub fn is_answered_by(&self, reply: &[u8]) -> bool {
+        reply[1] == self.class as u8 && reply[3] == self.method.reply()
+    }
+
+    /// Whether a reply holds the attribute, and the block of it, that was asked for. The SA uses no modifier.
+    pub fn has_subject_of(&self, reply: &[u8]) -> bool {
+        u16_at(reply, 16) == self.attribute()
+            && (self.class == Class::SubnetAdministration || u32_at(reply, 20) == self.modifier())
+    }
+
+    pub fn transaction_of(header: &[u8]) -> Option<u32> {
+        (header.len() >= Self::HEADER_LEN).then(|| u32_at(header, 12))
+    }
+
+    /// The top bit gives a directed route's direction, and is no part of the status.
+    pub fn status_of(header: &[u8]) -> Status {
+        Status(u16_at(header, 4) & 0x7fff)
+    }
+}

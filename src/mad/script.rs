@@ -1,0 +1,71 @@
+//! A management port for tests, whose replies come from a closure.
+
+use std::{
+    collections::VecDeque,
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use super::{Address, Client, Mad, PortState, Received, Status, Transport, field::put};
+use crate::model::{Gid, Lid, PKey};
+
+pub type Sent = Arc<Mutex<Vec<(Address, Mad)>>>;
+
+struct Script<F> {
+    answer: F,
+    sent: Sent,
+    queue: VecDeque<Received>,
+}
+
+/// A limited member of the default partition, which is second in its table.
+pub fn port_state() -> PortState {
+    PortState {
+        device: "mlx5_0".into(),
+        number: 1,
+        infiniband: true,
+        lid: Lid(7),
+        gid: gid("fe80::10:7"),
+        sm_lid: Some(Lid(1)),
+        sm_sl: 3,
+        pkeys: vec![PKey(0x8001), PKey(0x7fff), PKey(0)],
+    }
+}
+
+pub fn gid(text: &str) -> Gid {
+    Gid(text.parse().unwrap())
+}
+
+/// A client, and what it has sent. After `answer`'s replies each request comes back unanswered, so no test waits.
+pub fn client(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Client, Sent) {
+    let sent = Sent::default();
+    (Client::new(Script { answer, sent: sent.clone(), queue: VecDeque::new() }), sent)
+}
+
+/// A whole reply to a Get or GetTable, with `data` at byte `at` and zeros around it.
+pub fn reply(request: &Mad, status: Status, at: usize, data: &[u8]) -> Vec<u8> {
+    let mut reply = request.bytes()[..Mad::HEADER_LEN].to_vec();
+    reply.resize(Mad::LEN.max(at + data.len()), 0);
+    reply[3] = if reply[3] == 0x02 { 0x81 } else { reply[3] | 0x80 };
+    put(&mut reply, 4, &status.0.to_be_bytes());
+    put(&mut reply, 8, &[0xab; 4]);
+    put(&mut reply, at, data);
+    reply
+}
+
+impl<F: FnMut(&Mad) -> Vec<Vec<u8>> + Send> Transport for Script<F> {
+    fn state(&self) -> io::Result<PortState> {
+        Ok(port_state())
+    }
+
+    fn send(&mut self, to: &Address, request: &Mad, _: Duration) -> io::Result<()> {
+        self.sent.lock().unwrap().push((*to, request.clone()));
+        self.queue.extend((self.answer)(request).into_iter().map(Received::Reply));
+        self.queue.push_back(Received::Unanswered(request.bytes()[..Mad::HEADER_LEN].to_vec()));
+        Ok(())
+    }
+
+    fn receive(&mut self, _: Duration) -> io::Result<Option<Received>> {
+        Ok(self.queue.pop_front())
+    }
+}
