@@ -186,3 +186,6 @@ fn about(mgid: Gid, record: MemberRecord) -> Result<MemberRecord, SaError> {
 pub fn subnet_manager(local: &LocalPort, keys: &Keys) -> Result<SubnetManager, SaError> {
     Sa::open(local, keys)?.subnet_manager()
 }
+
+#[cfg(test)]
+mod tests;

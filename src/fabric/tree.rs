@@ -314,3 +314,6 @@ pub fn gap_finding(path: &MulticastPath, receiver: &Port) -> Option<Finding> {
         ),
     ))
 }
+
+#[cfg(test)]
+mod tests;

@@ -16,6 +16,8 @@ pub mod sa;
 #[cfg(test)]
 pub mod script;
 pub mod smp;
+#[cfg(test)]
+mod tests;
 mod transport;
 pub mod umad;
 

@@ -69,3 +69,15 @@ impl<F: FnMut(&Mad) -> Vec<Vec<u8>> + Send> Transport for Script<F> {
         Ok(self.queue.pop_front())
     }
 }
+
+/// A captured message of `length` bytes, from hexadecimal that leaves out its trailing zeros.
+pub fn captured(length: usize, hex: &str) -> Vec<u8> {
+    let digits: Vec<_> = hex.chars().filter_map(|digit| digit.to_digit(16)).collect();
+    let mut bytes: Vec<_> = digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect();
+    bytes.resize(length, 0);
+    bytes
+}
+
+/// The IPoIB broadcast group's record, as OpenSM 3.3.23 gives it without a key.
+pub const BROADCAST_RECORD: &str = "ff12401bffff000000000000ffffffff 00000000000000000000000000000000 \
+                                    00000b1b c000 84 00 ffff 83 92 00000000 20";
