@@ -29,10 +29,6 @@ identifier!(
     Lid(u16), "{}"
 );
 identifier!(
-    /// A node's or a port's burnt-in identifier.
-    Guid(u64), "{:#018x}"
-);
-identifier!(
     /// A partition key. The top bit marks full membership.
     PKey(u16), "{:#06x}"
 );
@@ -44,6 +40,32 @@ identifier!(
     /// A queue pair's number on its adapter.
     Qpn(u32), "{:#x}"
 );
+
+/// A node's or a port's burnt-in identifier. It is saved as hexadecimal text, since many JSON readers round a number
+/// of more than 53 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(into = "String", try_from = "String")]
+pub struct Guid(pub u64);
+
+impl fmt::Display for Guid {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:#018x}", self.0)
+    }
+}
+
+impl From<Guid> for String {
+    fn from(guid: Guid) -> Self {
+        guid.to_string()
+    }
+}
+
+impl TryFrom<String> for Guid {
+    type Error = ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u64::from_str_radix(text.trim_start_matches("0x"), 16).map(Self)
+    }
+}
 
 impl Gid {
     pub fn octets(self) -> [u8; 16] {
@@ -88,5 +110,17 @@ impl FromStr for SecretKey {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16)).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Guid;
+
+    #[test]
+    fn a_guid_keeps_every_bit_in_json() {
+        let (guid, json) = (Guid(0xb859_9f03_00d4_0001), "\"0xb8599f0300d40001\"");
+        assert_eq!(serde_json::to_string(&guid).unwrap(), json);
+        assert_eq!(serde_json::from_str::<Guid>(json).unwrap(), guid);
     }
 }
