@@ -1,0 +1,9 @@
+//! libibverbs, for unreliable datagrams.
+
+pub mod cq;
+pub mod device;
+pub mod memory;
+pub mod qp;
+mod receive;
+mod send;
+mod send_builder;

@@ -1,0 +1,82 @@
+//! How `on` sets up one program's adapter.
+
+use serde::{Deserialize, Serialize};
+use std::str::FromStr;
+
+const VARIABLE: &str = "SIMHCA_ADAPTER";
+
+#[derive(Clone, clap::Args, Serialize, Deserialize)]
+pub struct Settings {
+    /// The partition of the IPoIB interface, which becomes a child such as ib0.8001
+    #[arg(long, default_value = "0xffff", value_parser = parse_pkey)]
+    pub pkey: u16,
+    /// Show no IPoIB interface
+    #[arg(long)]
+    pub no_ipoib: bool,
+    /// Refuse to open umad, as for an ordinary user
+    #[arg(long)]
+    pub no_umad: bool,
+    /// Refuse SMP agents, as on a virtual function
+    #[arg(long)]
+    pub no_smp: bool,
+    /// Fail joins with -EAGAIN, as the kernel does while it has no address for the SM
+    #[arg(long)]
+    pub no_sm_address: bool,
+    /// Apply RLIMIT_MEMLOCK to root too
+    #[arg(long)]
+    pub limit_memlock: bool,
+    /// Make sleep(3), the C function, return at once
+    #[arg(long)]
+    pub no_sleep: bool,
+    /// Complete sends without delivering them: all, chained or after:N
+    #[arg(long)]
+    pub discard: Option<Discard>,
+    /// The host, such as h1-2
+    pub host: String,
+}
+
+/// Which sends are written to the work queue and then thrown away.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Discard {
+    /// Those after a QP's first N.
+    After(u64),
+    /// Those posted in a list of two or more.
+    Chained,
+}
+
+impl FromStr for Discard {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "all" => Some(Self::After(0)),
+            "chained" => Some(Self::Chained),
+            _ => text.strip_prefix("after:").and_then(|count| count.parse().ok()).map(Self::After),
+        }
+        .ok_or("expected all, chained or after:N")
+    }
+}
+
+pub fn parse_hex(text: &str) -> Result<u64, std::num::ParseIntError> {
+    u64::from_str_radix(text.trim_start_matches("0x"), 16)
+}
+
+/// IPoIB always sets the full-member bit.
+fn parse_pkey(text: &str) -> anyhow::Result<u16> {
+    Ok(u16::try_from(parse_hex(text)?)? | crate::subnet::FULL_MEMBER)
+}
+
+impl Settings {
+    /// The environment variable and value that carry these settings.
+    pub fn export(&self) -> (&'static str, String) {
+        (VARIABLE, serde_json::to_string(self).expect("plain data"))
+    }
+
+    pub fn from_environment() -> Option<Self> {
+        serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()
+    }
+
+    pub fn interface(&self) -> String {
+        if self.pkey == 0xffff { "ib0".to_owned() } else { format!("ib0.{:04x}", self.pkey) }
+    }
+}
