@@ -1,7 +1,15 @@
 //! The command line.
 
 pub mod cc;
+pub mod common;
+pub mod compare;
+pub mod doctor;
 pub mod keys;
+pub mod mckey;
+pub mod recv;
+pub mod report;
+pub mod send;
+pub mod values;
 
 use clap::{Parser, Subcommand};
 
@@ -14,6 +22,18 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Join a group, answer senders, and account for every message
+    Recv(Box<recv::RecvArgs>),
+    /// Join a group, wait for proof that it delivers, blast, and report on every receiver
+    Send(Box<send::SendArgs>),
     /// Query InfiniBand congestion control, as ibccquery does
-    Cc(cc::CcArgs),
+    Cc(Box<cc::CcArgs>),
+    /// Draw saved runs, or convert them for CI and monitoring
+    Report(Box<report::ReportArgs>),
+    /// Run with mckey's flags, output and wire behaviour
+    Mckey(Box<mckey::MckeyArgs>),
+    /// Say whether this host can do RDMA multicast, and what to fix if not
+    Doctor(Box<doctor::DoctorArgs>),
+    /// Judge saved runs against a baseline
+    Compare(Box<compare::CompareArgs>),
 }

@@ -1,6 +1,14 @@
 //! One file per command.
 
 mod cc;
+mod compare;
+mod doctor;
+mod mckey;
+mod output;
+mod recv;
+mod report;
+mod report_file;
+mod send;
 
 use std::process::ExitCode;
 
@@ -9,6 +17,12 @@ use crate::cli::Command;
 /// An `Err` means wrong usage or an unusable file; every other outcome is an exit code.
 pub fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
+        Command::Recv(args) => recv::run(&args),
+        Command::Send(args) => send::run(&args),
+        Command::Compare(args) => compare::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Mckey(args) => mckey::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Cc(args) => cc::run(&args),
     }
 }

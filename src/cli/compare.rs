@@ -1,0 +1,6 @@
+//! The flags of `compare`.
+
+use clap::Args;
+
+#[derive(Debug, Args)]
+pub struct CompareArgs {}

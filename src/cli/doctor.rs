@@ -1,0 +1,6 @@
+//! The flags of `doctor`.
+
+use clap::Args;
+
+#[derive(Debug, Args)]
+pub struct DoctorArgs {}

@@ -1,0 +1,46 @@
+//! The flags of `recv`.
+
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+
+use super::{
+    common::{FabricArgs, GroupArgs, OutputArgs, SpreadArgs},
+    values,
+};
+
+const EXAMPLES: &str = "Examples:
+  mcast-probe recv                             serve one `mcast-probe send`, then exit
+  mcast-probe recv -b ib0 -m 239.1.2.3 --json  choose the port and the group; print JSON
+  mcast-probe recv --keep --session nightly    serve the senders of one session until stopped";
+
+#[derive(Debug, Args)]
+#[command(after_help = EXAMPLES)]
+pub struct RecvArgs {
+    /// End after this many invocations of `send`
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..))]
+    pub senders: u64,
+    /// Serve one sender after another, and several at once, until stopped
+    #[arg(long, conflicts_with = "senders")]
+    pub keep: bool,
+    /// How long to wait for each sender [default: 10min; with --keep, no limit]
+    #[arg(long, value_name = "TIME", value_parser = values::time)]
+    pub timeout: Option<Duration>,
+    /// How long to wait for missing messages once the sender has finished
+    #[arg(long, value_name = "TIME", default_value = "250ms", value_parser = values::time)]
+    pub quiet_time: Duration,
+    /// Receives to keep posted on each QP [default: up to 4096, within 6 MiB]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(4..=1 << 20))]
+    pub queue_depth: Option<u32>,
+    /// Print a line of running counts this often
+    #[arg(long, value_name = "TIME", value_parser = values::interval)]
+    pub interval: Option<Duration>,
+    #[command(flatten)]
+    pub group: GroupArgs,
+    #[command(flatten)]
+    pub spread: SpreadArgs,
+    #[command(flatten)]
+    pub output: OutputArgs,
+    #[command(flatten)]
+    pub fabric: FabricArgs,
+}

@@ -1,0 +1,133 @@
+//! Where a measuring command's reports, notes and progress go.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use super::report_file::ReportFile;
+use crate::{
+    cli::common::OutputArgs,
+    datapath::now,
+    model::printable,
+    report::{Interval, Report, Role, Verdict, summary},
+    session::{Observer, Stop, conclude, interrupt::Interrupt},
+};
+
+/// A run that is over by then shows no progress at all.
+const FIRST_PROGRESS: Duration = Duration::from_millis(500);
+const PROGRESS_GAP: Duration = Duration::from_millis(150);
+
+pub struct Output {
+    json: bool,
+    pub labels: BTreeMap<String, String>,
+    file: RefCell<Option<ReportFile>>,
+    /// `None` unless standard error is a terminal.
+    spinner: Option<ProgressBar>,
+    progress_at: Cell<Duration>,
+    worst: Cell<Verdict>,
+}
+
+impl Output {
+    pub fn open(args: &OutputArgs) -> anyhow::Result<Self> {
+        let style = || ProgressStyle::with_template("{spinner} {wide_msg}").expect("the template is valid");
+        Ok(Self {
+            json: args.json,
+            labels: args.label.iter().cloned().collect(),
+            file: RefCell::new(args.output.as_deref().map(ReportFile::prepare).transpose()?),
+            spinner: io::stderr().is_terminal().then(|| ProgressBar::new_spinner().with_style(style())),
+            progress_at: Cell::new(now() + FIRST_PROGRESS),
+            worst: Cell::new(Verdict::Pass),
+        })
+    }
+
+    /// Saves and prints one report. If either fails, the other is still done.
+    pub fn publish(
+        &self,
+        report: &impl Serialize,
+        verdict: Verdict,
+        summarise: impl FnOnce() -> String,
+    ) -> anyhow::Result<()> {
+        self.worst.set(self.worst.get().max(verdict));
+        let mut file = self.file.borrow_mut();
+        let line = if self.json || file.is_some() { serde_json::to_string(report)? + "\n" } else { String::new() };
+        let saved = file.as_mut().map_or(Ok(()), |file| file.write(&line));
+        saved.and(self.print(&if self.json { line } else { summarise() }))
+    }
+
+    pub fn publish_run(&self, report: &mut Report, summarise: impl FnOnce(&Report) -> String) -> anyhow::Result<()> {
+        report.labels = self.labels.clone();
+        self.publish(report, report.verdict, || summarise(report))
+    }
+
+    /// The report of a command that could not even open its port.
+    pub fn publish_failure(&self, role: Role, stop: Stop) -> anyhow::Result<()> {
+        let mut report = Report::new(role);
+        conclude(&mut report, Err(stop))?;
+        self.publish_run(&mut report, summary::full)
+    }
+
+    /// Text that belongs to the summary and not to any one report.
+    pub fn print_summary(&self, text: &str) -> anyhow::Result<()> {
+        if self.json { Ok(()) } else { self.print(text) }
+    }
+
+    pub fn worst(&self) -> Verdict {
+        self.worst.get()
+    }
+
+    /// `cut_short` is whether a signal, if one came, ended work that no report shows as interrupted.
+    pub fn exit_code(&self, interrupt: &Interrupt, cut_short: bool) -> ExitCode {
+        let signal = interrupt.signal().filter(|_| cut_short || self.worst() == Verdict::Interrupted);
+        ExitCode::from(match (signal, self.worst()) {
+            (Some(signal), _) => 128 + signal as u8,
+            (_, Verdict::Pass) => 0,
+            (_, Verdict::Fail) => 1,
+            (_, Verdict::NotReady) => 3,
+            (_, Verdict::Error | Verdict::Interrupted) => 4,
+        })
+    }
+
+    fn print(&self, text: &str) -> anyhow::Result<()> {
+        self.clear_progress();
+        let mut out = io::stdout().lock();
+        out.write_all(text.as_bytes()).and_then(|()| out.flush()).context("cannot write to standard output")
+    }
+
+    fn clear_progress(&self) {
+        if let Some(spinner) = &self.spinner {
+            spinner.finish_and_clear();
+        }
+    }
+}
+
+impl Observer for Output {
+    fn note(&self, text: &str) {
+        self.clear_progress();
+        // After a hang-up there is nowhere to write, and the report must still be saved.
+        let _ = writeln!(io::stderr(), "mcast-probe: {}", printable(text));
+    }
+
+    fn progress(&self, describe: &dyn Fn() -> String) {
+        let Some(spinner) = self.spinner.as_ref().filter(|_| now() >= self.progress_at.get()) else { return };
+        self.progress_at.set(now() + PROGRESS_GAP);
+        if spinner.is_finished() {
+            spinner.reset();
+        }
+        spinner.set_message(printable(&describe()));
+        spinner.tick();
+    }
+
+    fn interval(&self, interval: &Interval) {
+        let line = if self.json { serde_json::to_string(interval).unwrap_or_default() } else { interval.to_string() };
+        // A closed output shows again, as an error, when the report is printed.
+        let _ = self.print(&(line + "\n"));
+    }
+}

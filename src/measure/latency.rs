@@ -1,0 +1,120 @@
+//! Round-trip times of sampled messages, corrected for coordinated omission.
+
+use std::{collections::HashMap, num::NonZeroU16, time::Duration};
+
+use hdrhistogram::Histogram;
+
+/// Round trips in nanoseconds, to within 1%. Anything above an hour counts as an hour.
+pub fn histogram() -> Histogram<u64> {
+    Histogram::new_with_bounds(1, 3_600_000_000_000, 2).expect("the bounds are valid")
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sample {
+    sequence: u64,
+    /// When the message should have left, which is where its round trip starts.
+    due: Duration,
+    /// Later samples that fell due while the sender was stalled, and that this one stands in for.
+    omitted: u32,
+}
+
+pub struct Echoes {
+    pub round_trips: Histogram<u64>,
+    pub answered: u64,
+    last: Option<(NonZeroU16, u64)>,
+}
+
+/// Samples in flight, and the round trips of each receiver, which is named by its `u64` identity.
+pub struct Sampler {
+    interval: Duration,
+    next_due: Duration,
+    samples: Box<[Sample]>,
+    pub sent: u64,
+    pub receivers: HashMap<u64, Echoes>,
+}
+
+impl Sampler {
+    pub fn new(interval: Duration, receivers: impl Iterator<Item = u64>) -> Self {
+        let echoes = || Echoes { round_trips: histogram(), answered: 0, last: None };
+        Self {
+            interval,
+            next_due: Duration::ZERO,
+            samples: vec![Sample::default(); 1 << 16].into(),
+            sent: 0,
+            receivers: receivers.map(|receiver| (receiver, echoes())).collect(),
+        }
+    }
+
+    /// A tag for the message that is about to leave, if a sample is due.
+    ///
+    /// A paced message is timed from its place in the schedule, and samples are spaced along that schedule, so a
+    /// stall omits none. An unpaced blast has no schedule: it is timed from the sampling tick, and the ticks that a
+    /// stall swallowed are filled in.
+    pub fn sample(&mut self, now: Duration, scheduled: Option<Duration>, sequence: u64) -> Option<NonZeroU16> {
+        let moment = scheduled.unwrap_or(now);
+        let behind = moment.checked_sub(self.next_due)?;
+        let first = self.sent == 0;
+        let omitted = if first { 0 } else { (behind.as_nanos() / self.interval.as_nanos()) as u32 };
+        let due = if first || scheduled.is_some() { moment } else { self.next_due };
+        let omitted = if scheduled.is_some() { 0 } else { omitted };
+        self.next_due = due + self.interval * omitted.saturating_add(1);
+        let tag = NonZeroU16::new((self.sent % u64::from(u16::MAX)) as u16 + 1)?;
+        self.samples[usize::from(tag.get())] = Sample { sequence, due, omitted };
+        self.sent += 1;
+        Some(tag)
+    }
+
+    pub fn echo(&mut self, now: Duration, receiver: u64, tag: NonZeroU16, sequence: u64) {
+        let sample = self.samples[usize::from(tag.get())];
+        let Some(echoes) = self.receivers.get_mut(&receiver) else { return };
+        if sample.sequence != sequence || echoes.last.replace((tag, sequence)) == Some((tag, sequence)) {
+            return;
+        }
+        echoes.answered += 1;
+        for tick in 0..=sample.omitted {
+            let round_trip = now.saturating_sub(sample.due + self.interval * tick);
+            echoes.round_trips.saturating_record(round_trip.as_nanos() as u64);
+        }
+    }
+
+    pub fn all_answered(&self) -> bool {
+        self.receivers.values().all(|echoes| echoes.answered >= self.sent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ms(milliseconds: u64) -> Duration {
+        Duration::from_millis(milliseconds)
+    }
+
+    fn recorded_ms(sampler: &Sampler) -> Vec<u64> {
+        let values = sampler.receivers[&7].round_trips.iter_recorded();
+        values.flat_map(|step| vec![step.value_iterated_to() / 1_000_000; step.count_at_value() as usize]).collect()
+    }
+
+    #[test]
+    fn an_unpaced_stall_fills_in_the_samples_that_it_swallowed() {
+        let mut sampler = Sampler::new(ms(10), [7].into_iter());
+        let first = sampler.sample(ms(100), None, 0).unwrap();
+        sampler.echo(ms(101), 7, first, 0);
+        assert_eq!(sampler.sample(ms(105), None, 1), None);
+        let after_stall = sampler.sample(ms(140), None, 2).unwrap();
+        sampler.echo(ms(141), 7, after_stall, 2);
+        sampler.echo(ms(190), 7, after_stall, 2);
+        assert_eq!(recorded_ms(&sampler), [1, 1, 11, 21, 31]);
+        assert_eq!((sampler.sent, sampler.receivers[&7].answered), (2, 2));
+    }
+
+    #[test]
+    fn a_paced_message_is_timed_from_its_schedule() {
+        let mut sampler = Sampler::new(ms(1), [7].into_iter());
+        let late = sampler.sample(ms(150), Some(ms(100)), 0).unwrap();
+        sampler.echo(ms(152), 7, late, 0);
+        let prompt = sampler.sample(ms(200), Some(ms(200)), 1).unwrap();
+        sampler.echo(ms(202), 7, prompt, 1);
+        assert_eq!(recorded_ms(&sampler), [2, 52]);
+    }
+}

@@ -1,0 +1,239 @@
+//! The receivers that a sender has heard, and whether they are the ones that it wants.
+
+use std::{collections::HashMap, net::IpAddr, time::Duration};
+
+use super::{
+    MAX_RECEIVERS,
+    message::{Identity, Progress, ReceiverId},
+};
+use crate::model::{Peer, Port, Standing};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Wanted {
+    Any(usize),
+    /// Host names or IP addresses. A host that is named twice must run two receivers.
+    Hosts(Vec<String>),
+}
+
+impl Wanted {
+    pub fn count(&self) -> usize {
+        match self {
+            Self::Any(count) => *count,
+            Self::Hosts(hosts) => hosts.len(),
+        }
+    }
+}
+
+/// A short name matches a qualified one, but two qualified names must be equal.
+fn is_host(name: &str, port: &Port) -> bool {
+    if let Ok(address) = name.parse::<IpAddr>() {
+        return address == port.address;
+    }
+    let shortens_to =
+        |long: &str, short: &str| long.split('.').next().is_some_and(|first| first.eq_ignore_ascii_case(short));
+    name.eq_ignore_ascii_case(&port.host) || shortens_to(name, &port.host) || shortens_to(&port.host, name)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Departure {
+    Silent,
+    /// It said goodbye before giving its account.
+    Left,
+    /// It answered, but its account never arrived whole.
+    NoAccount,
+}
+
+pub struct Member {
+    pub id: ReceiverId,
+    pub identity: Identity,
+    pub address: Peer,
+    pub standing: Standing,
+    pub first_heard: Duration,
+    pub confirmed: bool,
+    pub departure: Option<Departure>,
+    pub progress: Progress,
+    pub account: Option<Vec<u8>>,
+    pub(super) last_heard: Duration,
+    pub(super) serial: u32,
+    pub(super) collecting: bool,
+    pub(super) said_bye: bool,
+    /// The places that it can fill.
+    places: Vec<usize>,
+}
+
+impl Member {
+    pub fn is_present(&self) -> bool {
+        self.departure.is_none()
+    }
+}
+
+/// One name of `--expect`, or all of `--receivers`.
+struct Place {
+    name: Option<String>,
+    needed: usize,
+    heard: usize,
+    confirmed: usize,
+}
+
+/// Running sums, so that no packet costs a pass over all members.
+#[derive(Clone, Copy, Default)]
+pub struct Census {
+    /// Present and gated.
+    pub heard: usize,
+    pub confirmed: usize,
+    /// Present, of any standing, and yet to give an account.
+    pub owing: usize,
+    /// Present, of any standing, and yet to say goodbye.
+    pub lingering: usize,
+}
+
+pub struct Roster {
+    members: Vec<Member>,
+    index: HashMap<ReceiverId, usize>,
+    places: Vec<Place>,
+    census: Census,
+    /// The sender's own port, when receivers on it do not count.
+    local_port_key: Option<u64>,
+    fixed: bool,
+}
+
+impl Roster {
+    pub fn new(wanted: &Wanted, local_port_key: Option<u64>) -> Self {
+        let place = |name, needed| Place { name, needed, heard: 0, confirmed: 0 };
+        let mut places = Vec::<Place>::new();
+        match wanted {
+            Wanted::Any(count) => places.push(place(None, *count)),
+            Wanted::Hosts(hosts) => {
+                for host in hosts {
+                    match places.iter_mut().find(|place| place.name.as_ref() == Some(host)) {
+                        Some(place) => place.needed += 1,
+                        None => places.push(place(Some(host.clone()), 1)),
+                    }
+                }
+            }
+        }
+        let census = Census::default();
+        Self { members: Vec::new(), index: HashMap::new(), places, census, local_port_key, fixed: false }
+    }
+
+    pub fn members(&self) -> &[Member] {
+        &self.members
+    }
+
+    pub fn census(&self) -> Census {
+        self.census
+    }
+
+    pub fn is_fixed(&self) -> bool {
+        self.fixed
+    }
+
+    pub fn all_heard(&self) -> bool {
+        self.places.iter().all(|place| place.heard >= place.needed)
+    }
+
+    pub fn all_confirmed(&self) -> bool {
+        self.places.iter().all(|place| place.confirmed >= place.needed)
+    }
+
+    /// One entry for each wanted receiver that no member stands for: its name, if it was given one.
+    pub fn vacancies(&self) -> Vec<Option<&str>> {
+        let mut filled = vec![0; self.places.len()];
+        let on_roster = |member: &&Member| member.standing == Standing::Gated && (self.fixed || member.is_present());
+        self.members.iter().filter(on_roster).flat_map(|member| &member.places).for_each(|&place| filled[place] += 1);
+        let places = self.places.iter().zip(filled);
+        places
+            .flat_map(|(place, filled)| std::iter::repeat_n(place.name.as_deref(), place.needed.saturating_sub(filled)))
+            .collect()
+    }
+
+    pub(super) fn find(&self, id: ReceiverId) -> Option<usize> {
+        self.index.get(&id).copied()
+    }
+
+    pub(super) fn admit(&mut self, now: Duration, id: ReceiverId, identity: Identity, address: Peer) -> Option<usize> {
+        if self.members.len() >= MAX_RECEIVERS {
+            return None;
+        }
+        let fills = |place: &usize| self.places[*place].name.as_ref().is_none_or(|name| is_host(name, &identity.port));
+        let places: Vec<_> = (0..self.places.len()).filter(fills).collect();
+        let standing = if self.local_port_key == Some(identity.port_key) {
+            Standing::Local
+        } else if places.is_empty() {
+            Standing::Unexpected
+        } else if self.fixed {
+            Standing::Late
+        } else {
+            Standing::Gated
+        };
+        let index = self.members.len();
+        self.index.insert(id, index);
+        self.members.push(Member {
+            id,
+            identity,
+            address,
+            standing,
+            first_heard: now,
+            confirmed: false,
+            departure: None,
+            progress: Progress::default(),
+            account: None,
+            last_heard: now,
+            serial: 0,
+            collecting: false,
+            said_bye: false,
+            places,
+        });
+        self.count(index, 1);
+        Some(index)
+    }
+
+    pub(super) fn update<T>(&mut self, index: usize, change: impl FnOnce(&mut Member) -> T) -> T {
+        self.count(index, -1);
+        let result = change(&mut self.members[index]);
+        self.count(index, 1);
+        result
+    }
+
+    pub(super) fn update_all(&mut self, mut change: impl FnMut(&mut Member)) {
+        (0..self.members.len()).for_each(|index| self.update(index, &mut change));
+    }
+
+    /// Closes the roster. Those that are absent, or unconfirmed where proof was asked for, are no longer gated.
+    pub(super) fn fix(&mut self, needs_proof: bool) {
+        self.fixed = true;
+        self.update_all(|member| {
+            if member.standing == Standing::Gated && (!member.is_present() || needs_proof && !member.confirmed) {
+                member.standing = Standing::Late;
+            }
+        });
+    }
+
+    fn count(&mut self, index: usize, sign: isize) {
+        let member = &self.members[index];
+        let add = |sum: &mut usize, counts: bool| *sum = sum.wrapping_add_signed(sign * isize::from(counts));
+        let heard = member.is_present() && member.standing == Standing::Gated;
+        add(&mut self.census.heard, heard);
+        add(&mut self.census.confirmed, heard && member.confirmed);
+        add(&mut self.census.owing, member.is_present() && member.account.is_none());
+        add(&mut self.census.lingering, member.is_present() && !member.said_bye);
+        for &place in &member.places {
+            add(&mut self.places[place].heard, heard);
+            add(&mut self.places[place].confirmed, heard && member.confirmed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_host;
+    use crate::protocol::simulation::port;
+
+    #[test]
+    fn hosts_match_by_short_name_or_address_but_not_by_prefix() {
+        let mut port = port(1);
+        port.host = "Node1.lab.example".into();
+        let matches = ["node1", "node1.lab.example", "10.0.0.1", "node", "node1.other.example", "10.0.0.10"];
+        assert_eq!(matches.map(|name| is_host(name, &port)), [true, true, true, false, false, false]);
+    }
+}

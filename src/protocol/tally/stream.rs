@@ -1,0 +1,159 @@
+//! One sequence of messages, as one receiving QP sees it.
+
+use std::time::Duration;
+
+use super::{ReadyTimer, Received};
+use crate::{
+    measure::{
+        ledger::{Arrival, Ledger},
+        series::Series,
+    },
+    model::Peer,
+    protocol::{
+        account::{Break, StreamAccount},
+        message::{Probe, Total},
+        wire::{DATA_HEADER_BYTES, Data, PATTERN, RunId, Stamp},
+    },
+};
+
+/// Only the longest breaks are kept.
+const MAX_BREAKS: usize = 64;
+const SHORTEST_BREAK: Duration = Duration::from_millis(1);
+
+pub struct Stream {
+    pub run: RunId,
+    pub number: u16,
+    pub ledger: Ledger,
+    pub last_heard: Duration,
+    pub(super) source: Option<Peer>,
+    pub(super) corrupted: u64,
+    pub(super) peak_backlog: usize,
+    stamp: Stamp,
+    /// Unknown until the first intact message; no packet has this length.
+    size: usize,
+    ready: Option<ReadyTimer>,
+    /// The first and the latest arrival of new data.
+    arrived: Option<(Duration, Duration)>,
+    arrivals: Series,
+    breaks: Vec<Break>,
+}
+
+impl Stream {
+    pub fn new(now: Duration, run: RunId, number: u16) -> Self {
+        Self {
+            run,
+            number,
+            ledger: Ledger::default(),
+            last_heard: now,
+            source: None,
+            corrupted: 0,
+            peak_backlog: 0,
+            stamp: Stamp::new(run, number, 0),
+            size: usize::MAX,
+            ready: None,
+            arrived: None,
+            arrivals: Series::default(),
+            breaks: Vec::new(),
+        }
+    }
+
+    pub fn first_arrival(&self) -> Option<Duration> {
+        self.arrived.map(|(first, _)| first)
+    }
+
+    /// The fast path: takes packets while each is exactly the next message, and returns the first that is not.
+    #[inline]
+    pub(super) fn take_in_order<R: Received>(
+        &mut self,
+        now: Duration,
+        packets: &mut impl Iterator<Item = R>,
+    ) -> Option<R> {
+        let Some(pattern) = PATTERN.get(DATA_HEADER_BYTES..self.size) else { return packets.next() };
+        let (stamp, first) = (self.stamp, self.ledger.next());
+        let mut next = first;
+        let unusual = packets.find(|packet| {
+            let expected = packet
+                .bytes()
+                .split_first_chunk()
+                .is_some_and(|(header, payload)| *header == stamp.header(next) && payload == pattern);
+            next += u64::from(expected);
+            !expected
+        });
+        if next > first {
+            self.ledger.advance(next - first);
+            self.note_arrivals(now, next - first);
+        }
+        unusual
+    }
+
+    /// Takes a message whose header is intact. Returns whether it was whole and new.
+    pub(super) fn take(&mut self, now: Duration, data: Data, size: usize, from: Peer) -> bool {
+        (self.last_heard, self.source) = (now, Some(from));
+        if !data.payload_intact {
+            self.corrupted += 1;
+            return false;
+        }
+        if size != self.size {
+            (self.size, self.stamp) = (size, Stamp::new(self.run, self.number, size));
+        }
+        match self.ledger.record(data.sequence) {
+            Arrival::Duplicate | Arrival::TooLate => return false,
+            Arrival::Ahead { skipped: lost @ 1.. } => self.note_break(now, lost),
+            Arrival::Ahead { .. } | Arrival::Reordered => {}
+        }
+        self.note_arrivals(now, 1);
+        true
+    }
+
+    pub(super) fn take_probe(&mut self, now: Duration, probe: Probe, from: Peer) {
+        (self.last_heard, self.source) = (now, Some(from));
+        match &mut self.ready {
+            Some(timer) => timer.refine(now, probe.age),
+            // A probe behind data says nothing of when the path opened.
+            None if self.arrived.is_some() => {}
+            None => self.ready = Some(ReadyTimer::new(now, probe.age, probe.previous_age)),
+        }
+    }
+
+    #[inline]
+    fn note_arrivals(&mut self, now: Duration, count: u64) {
+        let first = self.first_arrival().unwrap_or(now);
+        (self.arrived, self.last_heard) = (Some((first, now)), now);
+        self.arrivals.add(now.saturating_sub(first).as_micros() as u64, count);
+    }
+
+    fn note_break(&mut self, now: Duration, lost: u64) {
+        let Some((first, last)) = self.arrived else { return };
+        let length = now.saturating_sub(last);
+        if length >= SHORTEST_BREAK {
+            self.breaks.push(Break { start: last - first, length, lost, unicast_silence: Duration::ZERO });
+        }
+        if self.breaks.len() > MAX_BREAKS {
+            let shortest = (0..self.breaks.len()).min_by_key(|&index| self.breaks[index].length);
+            self.breaks.remove(shortest.unwrap_or_default());
+        }
+    }
+
+    /// Without a total, only the gaps seen count as lost.
+    pub fn close(mut self, total: Option<Total>, joined_at: Duration, queue_depth: usize) -> StreamAccount {
+        let total = total.unwrap_or_default();
+        if let Some((first, _)) = self.arrived
+            && total.messages > self.ledger.next()
+        {
+            self.note_break(first.saturating_add(total.span), total.messages - self.ledger.next());
+        }
+        StreamAccount {
+            lane: 0,
+            stream: self.number,
+            counts: self.ledger.close(total.messages),
+            corrupted: self.corrupted,
+            foreign: 0,
+            ready: self.ready.map(|timer| timer.bounds(joined_at)),
+            span: self.arrived.map_or(Duration::ZERO, |(first, last)| last - first),
+            arrivals: self.arrivals,
+            breaks: self.breaks,
+            queue_depth: queue_depth as u32,
+            queue_low_water: (queue_depth - self.peak_backlog) as u32,
+        }
+    }
+}

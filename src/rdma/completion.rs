@@ -1,0 +1,95 @@
+//! Completion queues, and the descriptor that wakes their reader.
+
+use std::{
+    ffi::CStr,
+    mem::MaybeUninit,
+    os::fd::RawFd,
+    ptr::{self, NonNull},
+    sync::Arc,
+};
+
+use rdma_sys::*;
+
+use super::{Adapter, Error, Result, check, created, set_nonblocking};
+
+struct Channel(NonNull<ibv_comp_channel>);
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its one queue is destroyed first.
+        unsafe { ibv_destroy_comp_channel(self.0.as_ptr()) };
+    }
+}
+
+pub(super) struct CompletionQueue {
+    raw: NonNull<ibv_cq>,
+    channel: Channel,
+    _adapter: Arc<Adapter>,
+}
+
+impl CompletionQueue {
+    pub fn new(adapter: &Arc<Adapter>, depth: usize) -> Result<Self> {
+        const OPERATION: &str = "create a completion queue";
+        // SAFETY: the adapter keeps the context open, and the channel outlives the queue.
+        let queue = unsafe {
+            let channel = Channel(created(OPERATION, ibv_create_comp_channel(adapter.context()))?);
+            let raw = ibv_create_cq(adapter.context(), depth as i32, ptr::null_mut(), channel.0.as_ptr(), 0);
+            Self { raw: created(OPERATION, raw)?, channel, _adapter: adapter.clone() }
+        };
+        set_nonblocking(queue.descriptor())?;
+        Ok(queue)
+    }
+
+    pub fn raw(&self) -> *mut ibv_cq {
+        self.raw.as_ptr()
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        // SAFETY: the channel is live.
+        unsafe { self.channel.0.as_ref().fd }
+    }
+
+    /// The completions that are ready, or the error of the first that failed.
+    #[inline]
+    pub fn poll<'a>(&self, operation: &'static str, space: &'a mut [MaybeUninit<ibv_wc>]) -> Result<&'a [ibv_wc]> {
+        // SAFETY: `space` has room for as many entries as the call is told of.
+        let count = unsafe { ibv_poll_cq(self.raw(), space.len() as i32, space.as_mut_ptr().cast()) };
+        let count = usize::try_from(count).map_err(|_| Error::Call { operation: "poll", errno: libc::EIO })?;
+        // SAFETY: the call filled `count` entries; callers zero `space` once, which covers fields that a driver skips.
+        let completions: &[ibv_wc] = unsafe { std::slice::from_raw_parts(space.as_ptr().cast(), count) };
+        match completions.iter().find(|completion| completion.status != ibv_wc_status::IBV_WC_SUCCESS) {
+            None => Ok(completions),
+            Some(failed) => Err(completion_error(operation, failed)),
+        }
+    }
+
+    /// Makes the descriptor readable at the next completion. Poll once more before waiting on it.
+    pub fn arm(&self) -> Result<()> {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel and the queue are live, and each event is acknowledged at once.
+        unsafe {
+            while ibv_get_cq_event(self.channel.0.as_ptr(), &mut queue, &mut context) == 0 {
+                ibv_ack_cq_events(queue, 1);
+            }
+            check("ask for a completion event", ibv_req_notify_cq(self.raw(), 0))
+        }
+    }
+}
+
+#[cold]
+fn completion_error(operation: &'static str, failed: &ibv_wc) -> Error {
+    // SAFETY: the call returns a static string for any value.
+    let status = unsafe { CStr::from_ptr(ibv_wc_status_str(failed.status)) };
+    Error::Completion { operation, status: status.to_string_lossy().into_owned() }
+}
+
+pub(super) fn completion_space(count: usize) -> Box<[MaybeUninit<ibv_wc>]> {
+    std::iter::repeat_with(MaybeUninit::zeroed).take(count).collect()
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pair is destroyed first, and no event is unacknowledged.
+        unsafe { ibv_destroy_cq(self.raw()) };
+    }
+}

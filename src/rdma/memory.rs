@@ -1,0 +1,56 @@
+//! Registered memory, cut into equal slots.
+
+use std::{
+    alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error},
+    ptr::NonNull,
+    sync::Arc,
+};
+
+use rdma_sys::*;
+
+use super::{Adapter, Result, created};
+
+pub(super) const CACHE_LINE: usize = 64;
+
+pub(super) struct Slots {
+    base: NonNull<u8>,
+    layout: Layout,
+    region: NonNull<ibv_mr>,
+    stride: usize,
+    _adapter: Arc<Adapter>,
+}
+
+impl Slots {
+    /// Fails with ENOMEM past the memlock limit.
+    pub fn register(adapter: &Arc<Adapter>, count: usize, slot_bytes: usize) -> Result<Self> {
+        // An odd number of lines spreads the slots' headers over all cache sets.
+        let stride = (slot_bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
+        let layout = Layout::from_size_align(count.max(1) * stride, 4096).expect("queue sizes are bounded");
+        // SAFETY: the layout is not empty.
+        let base = NonNull::new(unsafe { alloc_zeroed(layout) }).unwrap_or_else(|| handle_alloc_error(layout));
+        let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
+        // SAFETY: the memory is ours, and stays allocated while it is registered.
+        let region = unsafe { ibv_reg_mr(adapter.domain(), base.as_ptr().cast(), layout.size(), access) };
+        // SAFETY: registration failed, so nothing else refers to the memory.
+        let region = created("register memory", region).inspect_err(|_| unsafe { dealloc(base.as_ptr(), layout) })?;
+        Ok(Self { base, layout, region, stride, _adapter: adapter.clone() })
+    }
+
+    /// A scatter-gather entry for `length` bytes, `offset` into a slot.
+    pub fn entry(&self, index: usize, offset: usize, length: usize) -> ibv_sge {
+        assert!(offset + length <= self.stride && (index + 1) * self.stride <= self.layout.size());
+        let address = self.base.as_ptr().expose_provenance() + index * self.stride + offset;
+        // SAFETY: the region is live.
+        ibv_sge { addr: address as u64, length: length as u32, lkey: unsafe { self.region.as_ref().lkey } }
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        // SAFETY: the owning queue pair was destroyed first, so the adapter is done with the memory.
+        unsafe {
+            ibv_dereg_mr(self.region.as_ptr());
+            dealloc(self.base.as_ptr(), self.layout);
+        }
+    }
+}

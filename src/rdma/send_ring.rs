@@ -1,0 +1,175 @@
+//! The sending half of a queue pair: prebuilt requests, posted in chains with one completion each.
+
+use std::{
+    collections::VecDeque,
+    mem::{MaybeUninit, zeroed},
+    ptr, slice,
+    sync::Arc,
+};
+
+use rdma_sys::*;
+
+use super::{AddressHandle, Destination, QueuePair, Result, Shape, check, completion::completion_space};
+use crate::model::{QKey, Qpn};
+
+pub struct SendRing {
+    /// Declared first, so that the queue pair can go before the handles that its sends use.
+    pair: Arc<QueuePair>,
+    requests: Box<[ibv_send_wr]>,
+    entries: Box<[ibv_sge]>,
+    completions: Box<[MaybeUninit<ibv_wc>]>,
+    capacity_bytes: usize,
+    next: usize,
+    posted: u64,
+    completed: u64,
+    /// The latest target and length, and the value of `posted` from which every request has them.
+    aim: (*mut ibv_ah, Qpn, QKey, usize),
+    aimed_since: u64,
+    /// Each handle in use, with the value of `posted` after its last send.
+    handles: VecDeque<(u64, Arc<AddressHandle>)>,
+}
+
+// SAFETY: the pointers lead to memory that the ring owns or keeps alive.
+unsafe impl Send for SendRing {}
+
+impl SendRing {
+    pub(super) fn new(pair: Arc<QueuePair>, shape: Shape) -> Self {
+        let depth = shape.send_depth;
+        let mut entries: Box<[_]> = (0..depth).map(|index| pair.send_slots.entry(index, 0, shape.send_bytes)).collect();
+        // SAFETY: all zeroes is a valid request.
+        let mut requests: Box<[ibv_send_wr]> = (0..depth).map(|_| unsafe { zeroed() }).collect();
+        let (first_request, first_entry) = (requests.as_mut_ptr(), entries.as_mut_ptr());
+        for (index, request) in requests.iter_mut().enumerate() {
+            request.next = first_request.wrapping_add(index + 1);
+            request.sg_list = first_entry.wrapping_add(index);
+            request.num_sge = 1;
+            request.opcode = ibv_wr_opcode::IBV_WR_SEND;
+        }
+        Self {
+            pair,
+            requests,
+            entries,
+            completions: completion_space(16),
+            capacity_bytes: shape.send_bytes,
+            next: 0,
+            posted: 0,
+            completed: 0,
+            aim: (ptr::null_mut(), Qpn(0), QKey(0), 0),
+            aimed_since: 0,
+            handles: VecDeque::with_capacity(depth),
+        }
+    }
+
+    pub fn queue_pair(&self) -> &Arc<QueuePair> {
+        &self.pair
+    }
+
+    pub fn depth(&self) -> usize {
+        self.requests.len()
+    }
+
+    pub fn in_flight(&self) -> usize {
+        (self.posted - self.completed) as usize
+    }
+
+    /// The longest chain that can be posted now.
+    pub fn room(&self) -> usize {
+        (self.depth() - self.in_flight()).min(self.depth() - self.next)
+    }
+
+    /// Frees the slots of finished sends.
+    #[inline]
+    pub fn reap(&mut self) -> Result<()> {
+        if let Some(last) = self.pair.send_queue.poll("send", &mut self.completions)?.last() {
+            self.completed = last.wr_id;
+            while self.handles.len() > 1 && self.handles[0].0 <= self.completed {
+                self.handles.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `message` into every slot, so that later sends need only change its header.
+    pub fn fill(&mut self, message: &[u8]) {
+        assert!(self.in_flight() == 0 && message.len() <= self.capacity_bytes);
+        for entry in &self.entries {
+            // SAFETY: no send is in flight, and the slot holds `capacity_bytes`.
+            unsafe { slot(entry, message.len()) }.copy_from_slice(message);
+        }
+    }
+
+    /// Sends one message, unless the queue is full or the message does not fit a slot.
+    pub fn send(&mut self, to: &Destination, message: &[u8]) -> Result<bool> {
+        self.reap()?;
+        let fits = self.room() > 0 && message.len() <= self.capacity_bytes;
+        if fits {
+            self.post(to, 1, message.len(), |slot| slot.copy_from_slice(message))?;
+        }
+        Ok(fits)
+    }
+
+    /// Posts `count` messages of `bytes` each as one chain. `write` gets each slot as the last send left it.
+    #[inline]
+    pub fn post(
+        &mut self,
+        to: &Destination,
+        count: usize,
+        bytes: usize,
+        mut write: impl FnMut(&mut [u8]),
+    ) -> Result<()> {
+        assert!((1..=self.room()).contains(&count) && bytes <= self.capacity_bytes);
+        let chain = self.next..self.next + count;
+        self.aim(to, count, bytes);
+        for entry in &self.entries[chain.clone()] {
+            // SAFETY: `room` shows that the slot is not in flight, and it holds `capacity_bytes`.
+            write(unsafe { slot(entry, bytes) });
+        }
+        self.posted += count as u64;
+        self.next = if chain.end == self.depth() { 0 } else { chain.end };
+        match self.handles.back_mut() {
+            Some((until, handle)) if Arc::ptr_eq(handle, &to.handle) => *until = self.posted,
+            _ => self.handles.push_back((self.posted, to.handle.clone())),
+        }
+
+        let requests = self.requests.as_mut_ptr();
+        // SAFETY: the chain lies within `requests`, is cut at its end for the call, and its buffers and handle
+        // stay untouched until `reap` has seen its completion.
+        let status = unsafe {
+            let last = requests.add(chain.end - 1);
+            let (next, flags) = ((*last).next, (*last).send_flags);
+            (*last).next = ptr::null_mut();
+            (*last).send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
+            (*last).wr_id = self.posted;
+            let status = ibv_post_send(self.pair.raw(), requests.add(chain.start), &mut ptr::null_mut());
+            ((*last).next, (*last).send_flags) = (next, flags);
+            status
+        };
+        check("post a send", status)
+    }
+
+    /// Points the next `count` requests at the target, unless a whole lap of the ring already has.
+    #[inline]
+    fn aim(&mut self, to: &Destination, count: usize, bytes: usize) {
+        let aim = (to.handle.raw(), to.qpn, to.qkey, bytes);
+        if aim != self.aim {
+            (self.aim, self.aimed_since) = (aim, self.posted);
+        }
+        if self.posted - self.aimed_since >= self.depth() as u64 {
+            return;
+        }
+        let flags = if bytes <= self.pair.inline_bytes { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
+        for index in self.next..self.next + count {
+            self.requests[index].wr.ud = ud_t { ah: aim.0, remote_qpn: to.qpn.0, remote_qkey: to.qkey.0 };
+            self.requests[index].send_flags = flags;
+            self.entries[index].length = bytes as u32;
+        }
+    }
+}
+
+/// # Safety
+/// The entry's slot holds `bytes`, and neither the adapter nor another reference is using it.
+#[inline]
+unsafe fn slot<'a>(entry: &ibv_sge, bytes: usize) -> &'a mut [u8] {
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(entry.addr as usize), bytes) }
+}

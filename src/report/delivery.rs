@@ -1,0 +1,155 @@
+//! What was sent, and what each receiver got of it.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{micros, per_second};
+use crate::{
+    measure::series::Series,
+    model::{Parameters, Port, Standing},
+    protocol::{account::StreamAccount, message::Totals},
+};
+
+/// The whole blast, over all QPs and groups.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Sent {
+    pub messages: u64,
+    pub bytes: u64,
+    /// From the first post to the last completion; for a paced blast, to the end of its last period.
+    pub duration_us: u64,
+    pub messages_per_s: Option<f64>,
+    pub payload_bits_per_s: Option<f64>,
+}
+
+impl Sent {
+    pub fn new(parameters: &Parameters, totals: &Totals, span: Duration) -> Self {
+        let messages =
+            totals.0.iter().map(|total| total.messages).sum::<u64>().saturating_mul(parameters.groups.into());
+        let messages_per_s = per_second(messages, span);
+        Self {
+            messages,
+            bytes: messages.saturating_mul(parameters.size_bytes.into()),
+            duration_us: micros(span),
+            messages_per_s,
+            payload_bits_per_s: payload_bits_per_s(messages_per_s, parameters),
+        }
+    }
+}
+
+fn payload_bits_per_s(messages_per_s: Option<f64>, parameters: &Parameters) -> Option<f64> {
+    messages_per_s.map(|rate| rate * f64::from(parameters.size_bytes) * 8.0)
+}
+
+/// Counts in consecutive buckets of equal width, from zero. Buckets past the last are empty.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Buckets {
+    pub width: u64,
+    pub counts: Vec<u64>,
+}
+
+impl From<&Series> for Buckets {
+    fn from(series: &Series) -> Self {
+        Self { width: series.width(), counts: series.counts().to_vec() }
+    }
+}
+
+/// One sending QP's messages to one group, as one receiving QP saw them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Delivery {
+    pub sender: Port,
+    pub receiver: Port,
+    /// Counted from 0.
+    pub sender_qp: u16,
+    pub receiver_qp: u16,
+    pub group_index: u16,
+    pub standing: Standing,
+    /// From the later of the two joins to the first probe that got through.
+    pub join_to_ready_us: Option<u64>,
+    /// The same for the probe before, which did not. The true value lies between the two.
+    pub join_to_ready_min_us: Option<u64>,
+    /// Null, like `lost` and `lost_at_end`, when the sender vanished without giving its total.
+    pub expected: Option<u64>,
+    /// Distinct, intact messages.
+    pub received: u64,
+    pub lost: Option<u64>,
+    pub lost_at_start: u64,
+    pub lost_at_end: Option<u64>,
+    /// Inclusive ranges of sequence numbers.
+    pub lost_ranges: Vec<[u64; 2]>,
+    pub lost_ranges_truncated: bool,
+    /// Lost messages by sequence number.
+    pub lost_by_sequence: Buckets,
+    pub duplicated: u64,
+    /// Messages that came after a higher number.
+    pub reordered: u64,
+    /// Messages that came more than 8,192 gaps late. They count as neither received nor duplicated.
+    pub too_late: u64,
+    /// Damaged messages. They stay lost.
+    pub corrupted: u64,
+    /// Packets of other programs that the receiving QP heard.
+    pub foreign: u64,
+    /// Over the sender's time or the receiver's, whichever is longer.
+    pub messages_per_s: Option<f64>,
+    pub payload_bits_per_s: Option<f64>,
+    /// Received messages by microseconds since the first, as the receiver polled them.
+    pub received_by_us: Buckets,
+    pub queue_depth: u32,
+    /// At least this many receives stayed posted. At 0, loss may be the receiver's own.
+    pub queue_low_water: u32,
+}
+
+impl Delivery {
+    pub fn new(
+        (sender, receiver): (&Port, &Port),
+        standing: Standing,
+        parameters: &Parameters,
+        totals: Option<&Totals>,
+        account: &StreamAccount,
+    ) -> Self {
+        let counts = &account.counts;
+        let total = totals.and_then(|totals| totals.of_stream(account.stream.into()));
+        // A receiver that wakes late empties its queue faster than anything arrived.
+        let messages_per_s = total.and_then(|total| per_second(counts.received, total.span.max(account.span)));
+        Self {
+            sender: sender.clone(),
+            receiver: receiver.clone(),
+            sender_qp: account.stream % parameters.qps,
+            receiver_qp: account.lane,
+            group_index: account.stream / parameters.qps,
+            standing,
+            join_to_ready_us: account.ready.map(|ready| micros(ready.max)),
+            join_to_ready_min_us: account.ready.map(|ready| ready.min.as_micros() as u64),
+            expected: total.map(|_| counts.received.saturating_add(counts.lost)),
+            received: counts.received,
+            lost: total.map(|_| counts.lost),
+            lost_at_start: counts.lost_at_start,
+            lost_at_end: total.map(|_| counts.lost_at_end),
+            lost_ranges: counts.lost_ranges.clone(),
+            lost_ranges_truncated: counts.lost_ranges_truncated,
+            lost_by_sequence: (&counts.lost_by_position).into(),
+            duplicated: counts.duplicated,
+            reordered: counts.reordered,
+            too_late: counts.too_late,
+            corrupted: account.corrupted,
+            foreign: account.foreign,
+            messages_per_s,
+            payload_bits_per_s: payload_bits_per_s(messages_per_s, parameters),
+            received_by_us: (&account.arrivals).into(),
+            queue_depth: account.queue_depth,
+            queue_low_water: account.queue_low_water,
+        }
+    }
+
+    /// Splits a report's deliveries into those of each receiving process, which follow one another.
+    pub fn by_receiver(deliveries: &[Self]) -> impl Iterator<Item = &[Self]> {
+        let is_first = |delivery: &Self| (delivery.sender_qp, delivery.receiver_qp, delivery.group_index) == (0, 0, 0);
+        deliveries.chunk_by(move |previous, next| previous.receiver == next.receiver && !is_first(next))
+    }
+
+    /// Saturating, since the counts are a peer's word.
+    pub fn sum(deliveries: &[Self], count: impl Fn(&Self) -> u64) -> u64 {
+        deliveries.iter().map(count).fold(0, u64::saturating_add)
+    }
+}

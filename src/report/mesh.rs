@@ -1,0 +1,37 @@
+//! What `mesh` measured between every pair of ranks.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Lid, Port};
+
+/// A row for each of `senders`, and in it a cell for each rank. A cell is null where nothing was measured: from a
+/// rank to itself, and from or to a rank that is missing.
+pub type Matrix = Vec<Vec<Option<u64>>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Mesh {
+    pub all_at_once: bool,
+    /// Every rank, in order.
+    pub ranks: Vec<Rank>,
+    pub senders: Vec<u32>,
+    pub never_heard: Vec<u32>,
+    /// Out of `parameters.count`.
+    pub lost: Matrix,
+    /// Also null where no probe got through.
+    pub join_to_ready_us: Matrix,
+    /// Rounded to whole messages.
+    pub messages_per_s: Matrix,
+    /// Past 4,096 pairs, `deliveries` holds only that many faulty ones. The matrices are always whole.
+    pub deliveries_truncated: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Rank {
+    pub rank: u32,
+    /// Null, like the rest, for a rank that was never heard.
+    pub port: Option<Port>,
+    pub link_rate_bits_per_s: Option<u64>,
+    /// The switch that the port is plugged into. Null on Ethernet, and when the SA was not read.
+    pub leaf_lid: Option<Lid>,
+}

@@ -1,0 +1,237 @@
+//! The versioned report, its gates and its writers. docs/report.md describes the fields.
+
+mod delivery;
+pub mod formats;
+pub mod gates;
+mod interval;
+mod latency;
+pub mod mesh;
+mod outage;
+pub mod settle;
+pub mod summary;
+pub mod units;
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
+
+pub use delivery::{Buckets, Delivery, Sent};
+pub use interval::{Interval, IntervalReceiver};
+pub use latency::Latency;
+pub use outage::{Cause, Outage};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    Finding, Gates, Gid, Group, Parameters, Port, Severity, Standing,
+    congestion::Snapshot,
+    path::{MulticastPath, SubnetManager},
+};
+
+pub const SCHEMA_VERSION: u32 = 1;
+
+/// One run. A field that was not measured is null, with the reason in `findings`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Report {
+    pub schema_version: u32,
+    pub role: Role,
+    pub verdict: Verdict,
+    /// RFC 3339, in UTC.
+    pub started_at: String,
+    pub tool_version: String,
+    /// The same in the sender's report and in its receivers'.
+    pub run_id: Option<String>,
+    pub session: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub findings: Vec<Finding>,
+    pub port: Option<Port>,
+    pub environment: Option<Environment>,
+    /// The first group, when there are several.
+    pub group: Option<Group>,
+    pub parameters: Option<Parameters>,
+    pub gates: Option<Gates>,
+    pub readiness: Option<Readiness>,
+    pub sent: Option<Sent>,
+    /// Every receiver that was heard.
+    pub receivers: Vec<Receiver>,
+    /// One for each sending QP, receiving QP and group.
+    pub deliveries: Vec<Delivery>,
+    /// Wanted receivers that gave no account: a host's name, or `*` for one that had not been named.
+    pub missing_receivers: Vec<String>,
+    pub latency: Vec<Latency>,
+    pub outages: Vec<Outage>,
+    pub paths: Vec<Path>,
+    pub rate_search: Option<RateSearch>,
+    pub settle: Option<settle::Settle>,
+    pub mesh: Option<mesh::Mesh>,
+    pub congestion: Vec<Congestion>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Send,
+    Recv,
+    Settle,
+    Mesh,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    NotReady,
+    Error,
+    Interrupted,
+}
+
+/// What may explain a change between two runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Environment {
+    pub tool_version: String,
+    pub kernel: Option<String>,
+    pub driver: Option<String>,
+    pub firmware: Option<String>,
+    pub link_rate_bits_per_s: Option<u64>,
+    pub port_mtu_bytes: u32,
+    /// Asked by the sender only.
+    pub subnet_manager: Option<SubnetManager>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Readiness {
+    /// From asking to join to the join event, of the last group.
+    pub join_us: u64,
+    /// From the join event to the first data message. Null in a receiver's report.
+    pub waited_us: Option<u64>,
+    pub sa: SaCheck,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SaCheck {
+    pub status: SaStatus,
+    /// From the join event to the SA's answer that lists this port.
+    pub visible_us: Option<u64>,
+    /// The ports that were asked about and are listed, this one first.
+    pub confirmed_ports: Vec<Gid>,
+    /// Every member of the group; only with the SA's key.
+    pub members: Option<Vec<Gid>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SaStatus {
+    Confirmed,
+    NotApplicable,
+    Unavailable,
+    NotMember,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Receiver {
+    pub port: Port,
+    pub standing: Standing,
+    /// From the sender's join event to this receiver's first answer. Null in a receiver's report.
+    pub heard_us: Option<u64>,
+    pub environment: Option<Environment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Congestion {
+    pub port: Port,
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+}
+
+/// The switches between the sender and a receiver, as their own tables had it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Path {
+    pub receiver: Port,
+    #[serde(flatten)]
+    pub path: MulticastPath,
+}
+
+/// The steps that led to this run, which is the last of them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RateSearch {
+    pub max_per_s: f64,
+    /// Null when no rate passed.
+    pub found_per_s: Option<f64>,
+    pub steps: Vec<RateStep>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RateStep {
+    pub asked_per_s: f64,
+    pub sent_per_s: f64,
+    /// In the worst delivery.
+    pub lost: u64,
+    pub passed: bool,
+    pub confirmation: bool,
+}
+
+/// What a receiver tells its sender besides the counts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ReceiverDetails {
+    pub environment: Option<Environment>,
+    pub snapshot: Option<Snapshot>,
+}
+
+impl Report {
+    /// A run that starts now, and has measured nothing yet.
+    pub fn new(role: Role) -> Self {
+        Self {
+            schema_version: SCHEMA_VERSION,
+            role,
+            verdict: Verdict::Error,
+            started_at: timestamp(),
+            tool_version: env!("CARGO_PKG_VERSION").into(),
+            run_id: None,
+            session: None,
+            labels: BTreeMap::new(),
+            findings: Vec::new(),
+            port: None,
+            environment: None,
+            group: None,
+            parameters: None,
+            gates: None,
+            readiness: None,
+            sent: None,
+            receivers: Vec::new(),
+            deliveries: Vec::new(),
+            missing_receivers: Vec::new(),
+            latency: Vec::new(),
+            outages: Vec::new(),
+            paths: Vec::new(),
+            rate_search: None,
+            settle: None,
+            mesh: None,
+            congestion: Vec::new(),
+        }
+    }
+
+    pub fn snapshot_of(&self, port: &Port) -> Option<&Snapshot> {
+        self.congestion.iter().find(|entry| entry.port == *port).map(|entry| &entry.snapshot)
+    }
+
+    /// The findings that keep the run from passing.
+    pub fn errors(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.severity == Severity::Error)
+    }
+}
+
+pub fn timestamp() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}
+
+/// Rounded up, so that a time that was measured is never 0.
+pub fn micros(duration: Duration) -> u64 {
+    duration.as_nanos().div_ceil(1000).try_into().unwrap_or(u64::MAX)
+}
+
+fn per_second(count: u64, span: Duration) -> Option<f64> {
+    (!span.is_zero()).then(|| count as f64 / span.as_secs_f64())
+}

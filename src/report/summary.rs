@@ -1,0 +1,294 @@
+//! The report as a person reads it at a terminal.
+
+use std::fmt::Write;
+
+use comfy_table::{CellAlignment, Table};
+
+use super::{Delivery, Latency, Report, SaStatus, Verdict, units};
+use crate::model::{Finding, Group, LinkLayer, Port, Standing, congestion::Outcome, printable};
+
+/// Longer tables show their worst rows; the JSON has all.
+const MAX_ROWS: usize = 32;
+const MAX_FINDINGS: usize = 20;
+const UNMEASURED: &str = "-";
+
+impl Verdict {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Pass => "PASS",
+            Self::Fail => "FAIL",
+            Self::NotReady => "NOT READY",
+            Self::Error => "ERROR",
+            Self::Interrupted => "INTERRUPTED",
+        }
+    }
+}
+
+pub fn full(report: &Report) -> String {
+    let mut text = format!("{}\n", verdict_line(report));
+    let facts = setting(report).into_iter().chain(timeline(report)).chain(sent(report)).chain(paths(report));
+    text += &labelled(facts);
+    for table in [rate_steps(report), deliveries(report), latencies(report)].into_iter().flatten() {
+        text += &format!("\n{table}\n");
+    }
+    text + &findings(&report.findings)
+}
+
+/// What comes before the rows of a series of runs.
+pub fn series_heading(report: &Report) -> String {
+    let heading =
+        row(["verdict", "size", "receivers", "lost", "ready in", "sent", "slowest receiver", "payload", "p99"]);
+    format!("{}\n{heading}", labelled(setting(report)).trim_start_matches('\n'))
+}
+
+/// One run of a series, with its worst receiver's figures and what went wrong.
+pub fn series_row(report: &Report) -> String {
+    let gated: Vec<_> =
+        Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
+    let slowest =
+        |rate: fn(&Delivery) -> Option<f64>| gated.iter().filter_map(|rows| rate_per_qp(rows, rate)).reduce(f64::min);
+    let line = row([
+        report.verdict.word(),
+        &shown(report.parameters.as_ref(), |parameters| format!("{} B", parameters.size_bytes)),
+        &gated.len().to_string(),
+        &shown(gated.iter().filter_map(|rows| lost(rows)).reduce(u64::saturating_add), units::count),
+        &shown(gated.iter().filter_map(|rows| slowest_ready(rows)).max(), |ready| units::time(ready as f64)),
+        &shown(report.sent.as_ref().and_then(|sent| sent.messages_per_s), units::message_rate),
+        &shown(slowest(|delivery| delivery.messages_per_s), units::message_rate),
+        &shown(slowest(|delivery| delivery.payload_bits_per_s), units::bit_rate),
+        &shown(report.latency.iter().filter_map(|latency| latency.p99_us).reduce(f64::max), units::time),
+    ]);
+    if report.verdict == Verdict::Pass { line } else { line + findings(&report.findings).trim_start_matches('\n') }
+}
+
+/// What closes a series. `last` stands for the runs in what was not checked and in the warnings.
+pub fn series_verdict(verdict: Verdict, passed: u64, runs: u64, last: &Report) -> String {
+    let warnings = if last.verdict == Verdict::Pass { findings(&last.findings) } else { String::new() };
+    format!("{warnings}\n{}: {passed} of {} passed{}\n", verdict.word(), units::plural(runs, "run"), unchecked(last))
+}
+
+fn row(cells: [&str; 9]) -> String {
+    let [verdict, size, receivers, lost, ready, sent, received, payload, p99] = cells;
+    format!(
+        "{verdict:<9} {size:>7} {receivers:>9} {lost:>10} {ready:>9} {sent:>12} {received:>16} {payload:>10} {p99:>8}\n"
+    )
+}
+
+fn shown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or(UNMEASURED.into(), show)
+}
+
+fn verdict_line(report: &Report) -> String {
+    let cause = report.errors().next();
+    let gated: Vec<_> =
+        Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
+    let total =
+        |count: fn(&Delivery) -> u64| gated.iter().map(|rows| Delivery::sum(rows, count)).fold(0, u64::saturating_add);
+    let found = report.rate_search.as_ref().and_then(|search| search.found_per_s);
+    let headline = match (cause, found) {
+        (Some(finding), _) => finding.message.clone(),
+        (None, Some(rate)) => format!("every receiver takes {}", units::message_rate(rate)),
+        (None, None) if gated.is_empty() => "nothing here counts towards the sender's verdict".into(),
+        (None, None) => format!(
+            "{} got {}, {} lost",
+            units::plural(gated.len() as u64, "receiver"),
+            units::plural(total(|delivery| delivery.received), "message"),
+            units::count(total(|delivery| delivery.lost.unwrap_or(0)))
+        ),
+    };
+    format!("{}: {}{}", report.verdict.word(), printable(&headline), unchecked(report))
+}
+
+fn unchecked(report: &Report) -> String {
+    let sa = report.readiness.as_ref().is_some_and(|readiness| readiness.sa.status == SaStatus::Unavailable);
+    let read = |entry: &super::Congestion| entry.snapshot.congestion_control == Outcome::Read;
+    let congestion = report.sent.is_some() && (report.congestion.is_empty() || !report.congestion.iter().all(read));
+    match (sa, congestion) {
+        (true, true) => " (the SA was not checked, nor was congestion control)",
+        (true, false) => " (the SA was not checked)",
+        (false, true) => " (congestion control was not checked)",
+        (false, false) => "",
+    }
+    .into()
+}
+
+/// Lines of a label and its text, after a blank line.
+pub fn labelled(lines: impl IntoIterator<Item = (&'static str, String)>) -> String {
+    let lines: String = lines.into_iter().map(|(label, text)| format!("{label:<6} {}\n", printable(&text))).collect();
+    if lines.is_empty() { lines } else { format!("\n{lines}") }
+}
+
+pub fn setting(report: &Report) -> Vec<(&'static str, String)> {
+    let groups = report.parameters.as_ref().map_or(1, |parameters| parameters.groups);
+    let more = if groups > 1 { format!(", and the next {}", groups - 1) } else { String::new() };
+    let group = report.group.as_ref().map(|group| ("Group", describe_group(group) + &more));
+    report.port.iter().map(|port| ("Port", describe_port(port))).chain(group).collect()
+}
+
+pub fn describe_port(port: &Port) -> String {
+    let link = match (port.link_layer, port.lid) {
+        (LinkLayer::Ethernet, _) => "RoCE".into(),
+        (LinkLayer::Infiniband, lid) => format!("InfiniBand, LID {}", shown(lid, |lid| lid.to_string())),
+    };
+    format!("{port} ({link}), {} on {}", port.address, port.interface)
+}
+
+pub fn describe_group(group: &Group) -> String {
+    let parts = [
+        group.address.map(|address| address.to_string()),
+        Some(format!("MGID {}", group.mgid)),
+        group.mlid.map(|mlid| format!("MLID {:#06x}", mlid.0)),
+        group.mtu_bytes.map(|bytes| format!("MTU {bytes}")),
+        group.rate_bits_per_s.map(|rate| units::bit_rate(rate as f64)),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+fn timeline(report: &Report) -> Option<(&'static str, String)> {
+    let readiness = report.readiness.as_ref()?;
+    let gated = report.receivers.iter().filter(|receiver| receiver.standing == Standing::Gated);
+    let mut events: Vec<_> = [
+        (readiness.sa.visible_us, "listed by the SA"),
+        (gated.filter_map(|receiver| receiver.heard_us).max(), "receivers heard"),
+        (readiness.waited_us, "first message"),
+    ]
+    .into_iter()
+    .filter_map(|(at, event)| Some((at?, event)))
+    .collect();
+    events.sort_unstable();
+    let joined = format!("joined in {}", units::time(readiness.join_us as f64));
+    let step = |line, (at, event): (u64, &str)| format!("{line} → {event} +{}", units::time(at as f64));
+    Some(("Ready", events.into_iter().fold(joined, step)))
+}
+
+fn sent(report: &Report) -> Option<(&'static str, String)> {
+    let (sent, parameters) = (report.sent.as_ref()?, report.parameters.as_ref()?);
+    let line = format!(
+        "{} of {} bytes in {}: {}, {}",
+        units::plural(sent.messages, "message"),
+        parameters.size_bytes,
+        units::time(sent.duration_us as f64),
+        shown(sent.messages_per_s, units::message_rate),
+        shown(sent.payload_bits_per_s, units::bit_rate)
+    );
+    Some(("Sent", line))
+}
+
+fn paths(report: &Report) -> impl Iterator<Item = (&'static str, String)> {
+    report.paths.iter().map(|entry| {
+        let hops = entry.path.hops.iter().map(|hop| {
+            let gap = if hop.forwards { "" } else { " DOES NOT FORWARD" };
+            format!("[{}] {} (LID {}) [{}]{gap} → ", hop.in_port, hop.switch.description, hop.switch.lid, hop.out_port)
+        });
+        ("Path", format!("{}{}", hops.collect::<String>(), entry.receiver))
+    })
+}
+
+/// A table without borders: the first column to the left, numbers to the right. Cells are made printable.
+pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Option<String> {
+    let mut table = Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(heading);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((if index == 0 { 0 } else { 2 }, 0));
+        column.set_cell_alignment(if index == 0 { CellAlignment::Left } else { CellAlignment::Right });
+    }
+    (table.row_count() > 0).then(|| table.trim_fmt())
+}
+
+fn lost(rows: &[Delivery]) -> Option<u64> {
+    rows.iter().try_fold(0, |sum: u64, delivery| Some(sum.saturating_add(delivery.lost?)))
+}
+
+fn slowest_ready(rows: &[Delivery]) -> Option<u64> {
+    rows.iter().filter_map(|delivery| delivery.join_to_ready_us).max()
+}
+
+/// Each receiving QP gets its own copy of every message, so the copies' rates are not added.
+fn rate_per_qp(rows: &[Delivery], rate: fn(&Delivery) -> Option<f64>) -> Option<f64> {
+    rows.chunk_by(|a, b| a.receiver_qp == b.receiver_qp)
+        .map(|lane| lane.iter().map(rate).sum())
+        .collect::<Option<Vec<f64>>>()?
+        .into_iter()
+        .reduce(f64::min)
+}
+
+fn deliveries(report: &Report) -> Option<String> {
+    let mut receivers: Vec<_> = Delivery::by_receiver(&report.deliveries).collect();
+    let hidden = receivers.len().saturating_sub(MAX_ROWS);
+    if hidden > 0 {
+        receivers.sort_by_key(|rows| std::cmp::Reverse((lost(rows), slowest_ready(rows))));
+    }
+    let rows = receivers.into_iter().take(MAX_ROWS).map(|rows| {
+        let sum = |count: fn(&Delivery) -> u64| units::count(Delivery::sum(rows, count));
+        let standing = match rows[0].standing {
+            Standing::Gated => "",
+            Standing::Late => " (late)",
+            Standing::Unexpected => " (unexpected)",
+            Standing::Local => " (local)",
+        };
+        [
+            format!("{}{standing}", rows[0].receiver),
+            shown(slowest_ready(rows), |ready| units::time(ready as f64)),
+            sum(|delivery| delivery.received),
+            shown(lost(rows), units::count),
+            sum(|delivery| delivery.duplicated),
+            sum(|delivery| delivery.reordered),
+            sum(|delivery| delivery.corrupted),
+            shown(rate_per_qp(rows, |delivery| delivery.messages_per_s), units::message_rate),
+        ]
+    });
+    let missing = report.missing_receivers.iter().take(MAX_ROWS).map(|name| {
+        let name = format!("{} (missing)", if name == "*" { "any" } else { name });
+        std::array::from_fn(|column| if column == 0 { name.clone() } else { UNMEASURED.into() })
+    });
+    let heading = ["Receiver", "ready in", "received", "lost", "dup", "reorder", "corrupt", "rate"];
+    let table = table(heading, rows.chain(missing))?;
+    Some(if hidden > 0 { format!("{table}\nand {hidden} more that did no worse") } else { table })
+}
+
+fn latencies(report: &Report) -> Option<String> {
+    let row = |latency: &Latency| {
+        let [min, p50, p99, p999, p9999, max] =
+            [latency.min_us, latency.p50_us, latency.p99_us, latency.p999_us, latency.p9999_us, latency.max_us]
+                .map(|time| shown(time, units::time));
+        [latency.receiver.to_string(), units::count(latency.answered), min, p50, p99, p999, p9999, max]
+    };
+    let table =
+        table(["Round trip", "echoes", "min", "p50", "p99", "p99.9", "p99.99", "max"], report.latency.iter().map(row))?;
+    Some(format!(
+        "{table}\nby the sender's {}, corrected for coordinated omission",
+        printable(&report.latency[0].clock)
+    ))
+}
+
+fn rate_steps(report: &Report) -> Option<String> {
+    let row = |step: &super::RateStep| {
+        let kind = if step.confirmation { "confirm" } else { "try" };
+        let result = if step.passed { "pass" } else { "fail" };
+        [
+            kind.into(),
+            units::message_rate(step.asked_per_s),
+            units::message_rate(step.sent_per_s),
+            units::count(step.lost),
+            result.into(),
+        ]
+    };
+    table(["Search", "asked", "sent", "lost", "result"], report.rate_search.as_ref()?.steps.iter().map(row))
+}
+
+/// The worst first, after a blank line.
+pub fn findings(findings: &[Finding]) -> String {
+    let mut sorted: Vec<_> = findings.iter().collect();
+    sorted.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+    let mut text = String::from(if findings.is_empty() { "" } else { "\n" });
+    for finding in sorted.iter().take(MAX_FINDINGS) {
+        let severity = format!("{:?}", finding.severity).to_lowercase();
+        let [code, message, advice] = [&finding.code, &finding.message, &finding.advice].map(|text| printable(text));
+        let _ = writeln!(text, "{severity} {code}: {message}\n  {advice}");
+    }
+    if let hidden @ 1.. = findings.len().saturating_sub(MAX_FINDINGS) {
+        let _ = writeln!(text, "and {hidden} more in the JSON report");
+    }
+    text
+}

@@ -1,0 +1,1 @@
+//! mckey's exchange on the wire.

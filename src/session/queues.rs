@@ -1,0 +1,52 @@
+//! Queue sizes, and making them fit the memlock limit.
+
+use nix::sys::resource::{Resource, getrlimit};
+
+use super::Result;
+use crate::{model::Finding, rdma};
+
+/// Below this a queue cannot keep a chain in flight while the next is written.
+const MIN_DEPTH: usize = 4;
+
+/// How much of its wanted depth each queue gets, in 1024ths.
+#[derive(Clone, Copy)]
+pub struct Share(usize);
+
+impl Share {
+    const FULL: Self = Self(1024);
+
+    pub fn of(self, depth: usize) -> usize {
+        (depth * self.0 / Self::FULL.0).max(MIN_DEPTH)
+    }
+}
+
+/// Builds a process's queues as large as the limit allows. Only the kernel knows what is pinned already and who is
+/// exempt, so this tries rather than computes.
+pub fn fit<T>(findings: &mut Vec<Finding>, mut build: impl FnMut(Share) -> rdma::Result<T>) -> Result<T> {
+    const ADVICE: &str =
+        "Raise it to 8 MiB or more: `ulimit -l`, /etc/security/limits.conf, or LimitMEMLOCK= in a unit.";
+    let limit = || match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((bytes, _)) if bytes != libc::RLIM_INFINITY => format!("the memlock limit of {} KiB", bytes >> 10),
+        _ => "the memory that the device can pin".into(),
+    };
+    let mut share = Share::FULL;
+    loop {
+        match build(share) {
+            Ok(queues) => {
+                if share.0 < Share::FULL.0 {
+                    let percent = share.0 as f64 * 100.0 / Share::FULL.0 as f64;
+                    let message = format!("the queues were cut to {percent:.0}% of their size to fit {}", limit());
+                    findings.push(Finding::warning("queues_shrunk", message, ADVICE));
+                }
+                return Ok(queues);
+            }
+            // The kernel answers EPERM when the limit is zero.
+            Err(error) if !matches!(error.errno(), Some(libc::ENOMEM | libc::EPERM)) => return Err(error.into()),
+            Err(error) if share.0 == 0 => {
+                let message = format!("even the smallest queues do not fit {} ({error})", limit());
+                return Err(Finding::error("memlock_too_low", message, ADVICE).into());
+            }
+            Err(_) => share = Share(share.0 * 2 / 3),
+        }
+    }
+}

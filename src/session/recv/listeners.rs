@@ -1,0 +1,147 @@
+//! A receiver's data QPs and their threads.
+
+use std::{collections::HashMap, sync::Arc, thread::JoinHandle, time::Duration};
+
+use tokio::sync::mpsc;
+
+use crate::{
+    datapath::{
+        self,
+        listen::{Listener, Switchboard},
+        now,
+    },
+    model::{Finding, Gid, Lid, Peer},
+    protocol::{
+        message::ReceiverId,
+        receiver::{Lanes, SharedTally},
+        tally::Tally,
+        wire::Packet,
+    },
+    rdma::{self, Attachment, GRH_BYTES, QueuePair, RecvRing, Route, SendRing, Shape},
+    session::{
+        Result,
+        membership::{Joined, Membership},
+        queues::Share,
+        station::Station,
+    },
+};
+
+const DEPTH: usize = 4096;
+/// A default run, 1,000 messages, fits whole with its probes, however late the receiver wakes.
+const LEAST_DEPTH: usize = 1200;
+/// All receive buffers together, which leaves room under an 8 MiB memlock limit for the rest.
+const BUFFER_BYTES: usize = 6 << 20;
+const ECHO_DEPTH: usize = 64;
+/// Control packets on their way from the threads. More are dropped, and repeated by the protocol.
+const FORWARDED: usize = 4096;
+
+pub enum Heard {
+    Packet { lane: usize, from: Peer, packet: Packet },
+    Failed(rdma::Error),
+}
+
+pub struct DataQueues(Vec<(SendRing, RecvRing)>);
+
+impl DataQueues {
+    pub fn open(station: &Station, depth: Option<usize>, share: Share) -> rdma::Result<Self> {
+        let (qps, mtu_bytes) = (usize::from(station.setup.qps), station.local.mtu_bytes as usize);
+        let depth = depth.unwrap_or((BUFFER_BYTES / qps / (mtu_bytes + 4 * GRH_BYTES)).clamp(LEAST_DEPTH, DEPTH));
+        let shape = Shape {
+            send_depth: share.of(ECHO_DEPTH),
+            send_bytes: 64,
+            usual_bytes: 64,
+            recv_depth: share.of(depth.min(station.limits.queue_depth)),
+            recv_bytes: mtu_bytes,
+            block_loopback: false,
+        };
+        (0..qps).map(|_| QueuePair::open(&station.adapter, shape)).collect::<rdma::Result<_>>().map(Self)
+    }
+
+    pub fn attachments(&self) -> Attachments {
+        Attachments {
+            pairs: self.0.iter().map(|(_, ring)| ring.queue_pair().clone()).collect(),
+            groups: HashMap::new(),
+        }
+    }
+}
+
+/// The groups that the data QPs hear.
+pub struct Attachments {
+    pairs: Vec<Arc<QueuePair>>,
+    groups: HashMap<(Gid, Lid), Vec<Attachment>>,
+}
+
+impl Attachments {
+    /// Attaches to every group, and returns when each was done: librdmacm attaches before it gives a join event, so
+    /// that is when an application's join ends. An attachment that still fits is kept, so a rejoin drops nothing.
+    pub fn follow(&mut self, station: &Station, membership: &Membership) -> Result<Vec<Duration>> {
+        let mut previous = std::mem::take(&mut self.groups);
+        let attach = |group: &Joined| {
+            let key = (group.route.gid(), group.route.lid());
+            let attached = previous.remove(&key).map_or_else(|| self.attach(station, group.route), Ok)?;
+            self.groups.insert(key, attached);
+            Ok(now())
+        };
+        membership.groups.iter().map(attach).collect()
+    }
+
+    pub fn attach(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
+        self.pairs.iter().map(|pair| pair.attach(group)).collect::<rdma::Result<_>>().map_err(|error| {
+            let (device, limits) = (&station.local.port.device, station.limits);
+            let advice = match limits.multicast_groups {
+                0 => format!("{device} cannot receive multicast at all; it can only send. Use another adapter."),
+                groups => format!(
+                    "{device} takes {groups} groups and {} QPs in each, over all programs. Lower --groups or --qps.",
+                    limits.qps_per_group
+                ),
+            };
+            Finding::error("attach_failed", error.to_string(), advice).into()
+        })
+    }
+}
+
+/// Dropping it stops the threads and waits for them.
+pub struct Listeners {
+    pub heard: mpsc::Receiver<Heard>,
+    pub switchboard: Arc<Switchboard>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Listeners {
+    pub fn start(
+        station: &Station,
+        queues: DataQueues,
+        id: ReceiverId,
+        group: Route,
+    ) -> std::io::Result<(Self, Lanes)> {
+        let (outbox, heard) = mpsc::channel(FORWARDED);
+        let mut listeners = Self { heard, switchboard: Switchboard::new()?, threads: Vec::new() };
+        let mut tallies = Vec::new();
+        for (lane, (sends, ring)) in queues.0.into_iter().enumerate() {
+            let tally = SharedTally::new(Tally::new(station.session(), ring.depth()));
+            tallies.push(tally.clone());
+            let (echoes, switchboard) = ((lane == 0).then_some((id, sends)), listeners.switchboard.clone());
+            let listener = Listener { ring, echoes, tally, over_ipv4: group.is_over_ipv4(), switchboard };
+            let outbox = outbox.clone();
+            listeners.threads.push(datapath::spawn("recv", lane, &station.setup.cpus, move || {
+                if let Err(error) =
+                    listener.run(|from, packet| drop(outbox.try_send(Heard::Packet { lane, from, packet })))
+                {
+                    let _ = outbox.blocking_send(Heard::Failed(error));
+                }
+            })?);
+        }
+        Ok((listeners, Lanes::new(tallies)))
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        self.switchboard.stop();
+        self.heard.close();
+        for thread in self.threads.drain(..) {
+            // A panic has been printed already.
+            let _ = thread.join();
+        }
+    }
+}

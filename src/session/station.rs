@@ -1,0 +1,149 @@
+//! What a process sets up once: its port, its groups and its CPUs.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    sys::utsname::uname,
+    unistd::Pid,
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    Required, Result, Stop,
+    ports::{self, OpenPort},
+};
+use crate::{
+    fabric::{Keys, congestion},
+    model::{Finding, GroupName, LinkLayer, LocalPort, PortSpace},
+    protocol::{message::Identity, wire::Session},
+    rdma::{self, Adapter, Limits},
+    report::{Environment, Report},
+};
+
+/// What both ends of a test are told.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub bind: Option<String>,
+    pub port_space: PortSpace,
+    pub groups: Vec<GroupName>,
+    pub qps: u16,
+    pub session: Option<String>,
+    /// One for each data thread, in turn. When empty, threads run anywhere on the adapter's NUMA node.
+    pub cpus: Vec<usize>,
+    pub keys: Keys,
+    pub snapshot: congestion::Scope,
+    pub read_congestion_log: bool,
+    pub required: Required,
+    pub interval: Option<Duration>,
+}
+
+pub struct Station {
+    pub setup: Setup,
+    pub adapter: Arc<Adapter>,
+    pub local: LocalPort,
+    pub limits: Limits,
+}
+
+impl Station {
+    pub fn open(setup: Setup) -> Result<Self> {
+        let allowed = sched_getaffinity(Pid::from_raw(0)).map_err(std::io::Error::from)?;
+        if let Some(cpu) = setup.cpus.iter().find(|&&cpu| allowed.is_set(cpu) != Ok(true)) {
+            return Err(Stop::Usage(format!(
+                "--cpus names CPU {cpu}, which this process may not use; see `taskset -cp $$`"
+            )));
+        }
+        let OpenPort { adapter, local } = ports::choose(setup.bind.as_deref(), setup.port_space)?;
+        if setup.cpus.is_empty() {
+            prefer_numa_node(&local.sysfs, &allowed);
+        }
+        let roce_group = setup.groups[0].address().filter(|_| local.port.link_layer == LinkLayer::Ethernet);
+        if roce_group.is_some_and(|group| group.is_ipv4()) && local.port.address.is_ipv6() {
+            let message = format!("an IPv4 group cannot be reached from {}", local.port.address);
+            return Err(Finding::error(
+                "no_ip_address",
+                message,
+                "Give the interface an IPv4 address, and bind to that.",
+            )
+            .into());
+        }
+        Ok(Self { limits: adapter.limits()?, setup, adapter, local })
+    }
+
+    /// Reads the port again: after an outage its LID may differ.
+    pub fn refresh(&mut self) -> rdma::Result<()> {
+        self.local = ports::describe(&self.adapter, &self.local.port.interface, self.local.port.address)?;
+        Ok(())
+    }
+
+    pub fn session(&self) -> Session {
+        Session::named(self.setup.session.as_deref().unwrap_or_default())
+    }
+
+    /// The same in every process on this physical port, in any container and on any VLAN.
+    pub fn port_key(&self) -> u64 {
+        let boot =
+            line_of(Path::new("/proc/sys/kernel/random/boot_id")).unwrap_or_else(|| self.local.port.gid.to_string());
+        xxh3_64(format!("{boot} {} {}", self.local.sysfs.display(), self.local.port.port).as_bytes())
+    }
+
+    pub fn identity(&self) -> Identity {
+        let (mtu_bytes, groups) = (self.local.mtu_bytes as u16, self.setup.groups.len() as u16);
+        Identity { port: self.local.port.clone(), port_key: self.port_key(), mtu_bytes, qps: self.setup.qps, groups }
+    }
+
+    pub fn congestion_options(&self) -> congestion::Options {
+        congestion::Options {
+            scope: self.setup.snapshot,
+            read_log: self.setup.read_congestion_log,
+            keys: self.setup.keys.clone(),
+        }
+    }
+
+    pub fn environment(&self) -> Environment {
+        let driver = fs::read_link(self.local.sysfs.join("device/driver")).ok();
+        Environment {
+            tool_version: env!("CARGO_PKG_VERSION").into(),
+            kernel: uname().ok().map(|system| system.release().to_string_lossy().into_owned()),
+            driver: driver.and_then(|path| Some(path.file_name()?.to_string_lossy().into_owned())),
+            firmware: line_of(&self.local.sysfs.join("fw_ver")),
+            link_rate_bits_per_s: self.local.rate_bits_per_s,
+            port_mtu_bytes: self.local.mtu_bytes,
+            subnet_manager: None,
+        }
+    }
+
+    pub fn describe_in(&self, report: &mut Report) {
+        report.port = Some(self.local.port.clone());
+        report.environment = Some(self.environment());
+        report.session = self.setup.session.clone();
+    }
+}
+
+fn line_of(path: &Path) -> Option<String> {
+    fs::read_to_string(path).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+/// The kernel's form of a CPU list, such as `0-3,8`.
+pub fn parse_cpu_list(text: &str) -> anyhow::Result<Vec<usize>> {
+    let mut cpus = Vec::new();
+    for part in text.split(',') {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let cpu = |text: &str| text.trim().parse::<usize>().ok().filter(|&cpu| cpu < CpuSet::count());
+        let range = cpu(first).zip(cpu(last)).filter(|(first, last)| first <= last);
+        cpus.extend(range.map(|(first, last)| first..=last).context("expected CPU numbers and ranges, such as 0-3,8")?);
+    }
+    Ok(cpus)
+}
+
+/// Moves this thread, and so every later thread and buffer, next to the adapter, if any allowed CPU is there.
+fn prefer_numa_node(sysfs: &Path, allowed: &CpuSet) {
+    let near = line_of(&sysfs.join("device/local_cpulist")).and_then(|list| parse_cpu_list(&list).ok());
+    let mut set = CpuSet::new();
+    for cpu in near.into_iter().flatten().filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
+        let _ = set.set(cpu);
+    }
+    // The kernel refuses an empty set, which leaves the thread where it was.
+    let _ = sched_setaffinity(Pid::from_raw(0), &set);
+}
