@@ -1,0 +1,1 @@
+//! The release binary on InfiniBand: a real OpenSM, simulated switches and the simulated adapter.
