@@ -1,0 +1,1 @@
+//! `doctor` on Soft-RoCE.

@@ -1,0 +1,1 @@
+//! The mckey mode against stock mckey, on Soft-RoCE.
