@@ -97,8 +97,24 @@ pub fn in_lab(lab: Lab, body: impl FnOnce()) {
         "--verbose",
         LAB_DEADLINE,
     ]);
-    command.arg(env::current_exe().unwrap()).arg(thread::current().name().expect("call this on the test's own thread"));
-    let output = command.args(["--exact", "--include-ignored", "--nocapture"]).env(INSIDE, ordinal).output().unwrap();
+    run_again(command.arg(env::current_exe().unwrap()).env(INSIDE, ordinal));
+}
+
+/// Inside a lab, runs the calling test once more on a host, where it runs `body` and ends. For
+/// tests that call verbs or umad themselves. Use it once, as the first thing in the lab's body.
+pub fn on_host(options: &[&str], host: &str, body: impl FnOnce()) {
+    if env::var_os("SIMHCA_ADDRESS").is_none() {
+        return run_again(&mut on_with(options, host, env::current_exe().unwrap()));
+    }
+    body();
+    println!("{FINISHED}");
+    std::process::exit(0);
+}
+
+/// Completes and runs a command line that ends in this test program.
+fn run_again(command: &mut Command) {
+    command.arg(thread::current().name().expect("call this on the test's own thread"));
+    let output = command.args(["--exact", "--include-ignored", "--nocapture"]).output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);
     print!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && stdout.contains(FINISHED), "the test failed in its lab: {}", output.status);

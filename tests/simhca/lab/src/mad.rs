@@ -60,6 +60,13 @@ pub mod packet {
     pub const SIZE: usize = MAD + super::SIZE;
 }
 
+/// ibsim's control messages (`struct sim_ctl`).
+pub mod control {
+    pub const SIZE: usize = 80;
+    pub const CONNECT: u32 = 1;
+    pub const DISCONNECT: u32 = 2;
+}
+
 /// MCMemberRecord's JoinState.
 pub const JOIN_FULL: u8 = 1;
 pub const JOIN_SEND_ONLY: u8 = 8;

@@ -6,13 +6,11 @@ mod mirror;
 
 use libc::{c_int, c_void, size_t, sockaddr, socklen_t, ssize_t};
 use mirror::Mirror;
-use simhca::mad::{self, packet};
+use simhca::mad::{self, control, packet};
 use simhca::next;
 use simhca::paths::Lab;
 use std::sync::{LazyLock, Mutex};
 
-/// The length of a `struct sim_ctl`.
-const CONTROL_SIZE: usize = 80;
 /// How long a subnet manager may leave its socket full before requests to it are dropped.
 const PATIENCE_MS: c_int = 100;
 
@@ -75,9 +73,9 @@ unsafe extern "C" fn sendto(
     to: *const sockaddr,
     to_size: socklen_t,
 ) -> ssize_t {
-    if size == CONTROL_SIZE {
+    if size == control::SIZE {
         // SAFETY: the caller offers this many bytes.
-        with_mirror(|mirror| mirror.control_answer(unsafe { &*buffer.cast::<[u8; CONTROL_SIZE]>() }));
+        with_mirror(|mirror| mirror.control_answer(unsafe { &*buffer.cast::<[u8; control::SIZE]>() }));
     }
     let real = next!(sendto: fn(c_int, *const c_void, size_t, c_int, *const sockaddr, socklen_t) -> ssize_t);
     // SAFETY: the caller's own arguments.

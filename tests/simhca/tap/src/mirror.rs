@@ -1,7 +1,7 @@
 //! Reads ibsim's answers to SMPs, each of which shows a node's state at that moment.
 
 use simhca::link::Link;
-use simhca::mad::{self, be16, be32, packet};
+use simhca::mad::{self, be16, be32, control, packet};
 use simhca::mapping::Mapping;
 use simhca::message::Request;
 use simhca::paths::{Journal, Lab};
@@ -48,13 +48,15 @@ impl Mirror {
         })
     }
 
-    /// Learns from the answer to SIM_CTL_CONNECT, which holds a client's number and node.
+    /// Follows the clients that come and go, by ibsim's answers (`struct sim_ctl`).
     pub fn control_answer(&mut self, message: &[u8]) {
         let word = |at: usize| u32::from_ne_bytes(be32(message, at).to_be_bytes());
         let name = CStr::from_bytes_until_nul(&message[28..]).ok().and_then(|name| name.to_str().ok());
-        if let Some(node) = name.filter(|_| word(8) == 1).and_then(|name| self.topology.find(name)) {
-            self.clients.insert(word(16) as u16, node);
-        }
+        match (word(8), name.and_then(|name| self.topology.find(name))) {
+            (control::CONNECT, Some(node)) => self.clients.insert(word(16) as u16, node),
+            (control::DISCONNECT, _) => self.clients.remove(&(word(4) as u16)),
+            _ => None,
+        };
     }
 
     /// ibsim answers each request before it reads the next.
@@ -67,7 +69,7 @@ impl Mirror {
     pub fn take(&mut self, packet: &mut [u8; packet::SIZE]) -> bool {
         let undelivered = be32(packet, packet::STATUS) != 0;
         let length = (be32(packet, packet::LENGTH + 4) as usize).clamp(mad::SA_DATA, mad::SIZE);
-        let source = be16(packet, packet::SLID);
+        let (source, destination) = (be16(packet, packet::SLID), be16(packet, packet::DLID));
         let mad = &mut packet[packet::MAD..];
         // A Set has taken effect even if its answer is lost on the way back.
         if mad::is_smp(mad[1]) && mad::is_response(mad) && be16(mad, 4) & 0x7fff == 0 {
@@ -76,8 +78,9 @@ impl Mirror {
         if mad::relayed_transaction(mad).is_none() {
             return false;
         }
-        // The SA's answer counts as undelivered when the relay's seat has moved to another port.
-        if mad::is_response(mad) && (!undelivered || mad[1] == mad::SA) {
+        // ibsim also calls the SA's answer undelivered if the relay's seat has moved to another port.
+        let seat_moved = || self.clients.get(&be16(mad, 8)).copied() != self.subnet.node_at(destination);
+        if mad::is_response(mad) && (!undelivered || (mad[1] == mad::SA && seat_moved())) {
             self.tell(&Request::Answer(mad[..length].to_vec()));
         }
         mad::is_response(mad) || undelivered

@@ -2,7 +2,7 @@
 
 use super::{Setup, tied};
 use anyhow::{Context, bail, ensure};
-use simhca::mad::{self, packet};
+use simhca::mad::{self, control, packet};
 use simhca::message::OutgoingMad;
 use simhca::paths::{LAB_VARIABLE, Lab};
 use simhca::topology::{Node, Topology};
@@ -23,10 +23,6 @@ const PROMPT: &[u8] = b"sim> ";
 /// ibsim reads console lines into a buffer of 128 bytes.
 const LONGEST_COMMAND: usize = 125;
 const DEADLINE: Duration = Duration::from_secs(20);
-
-/// `enum SIM_CTL_TYPES`.
-const CONNECT: u32 = 1;
-const DISCONNECT: u32 = 2;
 
 /// One of ibsim's client slots, attached to a host's port.
 struct Seat {
@@ -122,7 +118,7 @@ impl Ibsim {
     fn control(&self, kind: u32, client: u32, data: &[u8]) -> anyhow::Result<u32> {
         let mut message = [0xdead_beef, client, kind, data.len() as u32].map(u32::to_ne_bytes).concat();
         message.extend(data);
-        message.resize(80, 0);
+        message.resize(control::SIZE, 0);
         self.control.send(&message)?;
         self.control.recv(&mut message)?;
         let word = |at: usize| u32::from_ne_bytes(mad::be32(&message, at).to_be_bytes());
@@ -139,7 +135,7 @@ impl Ibsim {
             ensure!(start.elapsed() < DEADLINE, "ibsim has stopped reading");
             std::thread::sleep(Duration::from_micros(10));
         }
-        self.control(DISCONNECT, seat.id, &[]).map(drop)
+        self.control(control::DISCONNECT, seat.id, &[]).map(drop)
     }
 
     fn take_seat(&mut self, host: usize) -> anyhow::Result<Seat> {
@@ -155,7 +151,7 @@ impl Ibsim {
         let socket = UnixDatagram::bind_addr(&address(&self.name, &format!("in{}", self.next_socket))?)?;
         let mut client_info = [self.next_socket, 0, 0].map(u32::to_ne_bytes).concat();
         client_info.extend(self.topology.host_name(host).bytes());
-        let id = self.control(CONNECT, 0, &client_info)?;
+        let id = self.control(control::CONNECT, 0, &client_info)?;
         socket.connect_addr(&address(&self.name, &format!("out{id}"))?)?;
         Ok(Seat { host, id, socket })
     }
