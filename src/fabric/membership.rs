@@ -116,6 +116,12 @@ impl Sa {
         self.get(&node_record::by_lid(lid))
     }
 
+    /// The LID of the switch that a port is plugged into, or of the other port if a cable joins two hosts.
+    /// `None` when the SA knows no such link, or hides it from this port's partitions.
+    pub fn leaf_switch(&mut self, port: Lid) -> Result<Option<Lid>, SaError> {
+        Ok(self.get::<LinkRecord>(&link_record::from_lid(port))?.map(|link| link.to_lid))
+    }
+
     /// The far end of this port's cable.
     pub(super) fn link(&mut self) -> Result<Option<LinkRecord>, SaError> {
         self.get(&link_record::from_lid(self.state.lid))

@@ -137,3 +137,13 @@ fn a_trial_group_is_deleted_even_if_its_reply_was_lost() {
     let (first, last) = (sent[0].1.bytes(), sent[sent.len() - 1].1.bytes());
     assert_eq!((first[3], last[3], &first[56..88]), (0x02, 0x15, &last[56..88]));
 }
+
+#[test]
+fn finds_another_ports_leaf_switch_with_one_query() {
+    let (mut sa, sent) = sa_with(0, |request| match request.bytes()[sa::DATA..][..2] {
+        [0, 9] => vec![reply(request, Status::OK, sa::DATA, &[0, 9, 1, 3, 0, 4])],
+        _ => vec![reply(request, Status::SA_NO_RECORDS, sa::DATA, &[])],
+    });
+    assert_eq!([9, 10].map(|port| sa.leaf_switch(Lid(port)).unwrap()), [Some(Lid(4)), None]);
+    assert_eq!(sent.lock().unwrap().len(), 2);
+}
