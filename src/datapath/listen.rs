@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     os::fd::AsFd,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     thread,
@@ -35,6 +35,8 @@ const SPIN_AFTER_ECHO: Duration = Duration::from_millis(200);
 
 /// What the receive loops share with their owner.
 pub struct Switchboard {
+    /// How to read a packet's source, which only the join tells.
+    pub over_ipv4: AtomicBool,
     stop: AtomicBool,
     wake: EventFd,
     /// The way to each sender that wants echoes.
@@ -43,7 +45,19 @@ pub struct Switchboard {
 
 impl Switchboard {
     pub fn new() -> std::io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { stop: false.into(), wake: EventFd::new()?, echo_routes: Mutex::default() }))
+        Ok(Arc::new(Self {
+            over_ipv4: false.into(),
+            stop: false.into(),
+            wake: EventFd::new()?,
+            echo_routes: Mutex::default(),
+        }))
+    }
+
+    /// One for new loops, with the same routes.
+    pub fn successor(&self) -> std::io::Result<Arc<Self>> {
+        let next = Self::new()?;
+        *next.routes() = self.routes().clone();
+        Ok(next)
     }
 
     pub fn stop(&self) {
@@ -53,15 +67,15 @@ impl Switchboard {
     }
 
     pub fn set_echo_route(&self, run: RunId, route: Option<Destination>) {
-        let mut routes = self.echo_routes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut routes = self.routes();
         match route {
             Some(route) => routes.insert(run, route),
             None => routes.remove(&run),
         };
     }
 
-    fn echo_route(&self, run: RunId) -> Option<Destination> {
-        self.echo_routes.lock().unwrap_or_else(PoisonError::into_inner).get(&run).cloned()
+    fn routes(&self) -> MutexGuard<'_, HashMap<RunId, Destination>> {
+        self.echo_routes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -86,14 +100,13 @@ pub struct Listener {
     /// Set on one QP only, so that a receiver echoes each sample once.
     pub echoes: Option<(ReceiverId, SendRing)>,
     pub tally: SharedTally,
-    pub over_ipv4: bool,
     pub switchboard: Arc<Switchboard>,
 }
 
 impl Listener {
     /// Counts data until told to stop, and passes every other packet of ours to `forward`.
     pub fn run(mut self, mut forward: impl FnMut(Peer, Packet)) -> rdma::Result<()> {
-        let (full_batch, over_ipv4) = (self.ring.batch(), self.over_ipv4);
+        let full_batch = self.ring.batch();
         let (mut backlog, mut spin_until, mut armed) = (0, Duration::ZERO, false);
         let mut notices = Vec::with_capacity(full_batch);
         let mut packet = Vec::with_capacity(128);
@@ -113,7 +126,7 @@ impl Listener {
                 }
                 continue;
             }
-            let taken = batch.len();
+            let (taken, over_ipv4) = (batch.len(), self.switchboard.over_ipv4.load(Relaxed));
             let heard = batch.iter().map(|datagram| Heard { datagram, over_ipv4 });
             self.tally.lock().take(time, backlog + taken, heard, |notice| notices.push(notice));
             // A short batch emptied the queue, but its own buffers are still out.
@@ -126,7 +139,7 @@ impl Listener {
                     Notice::Packet { from, packet } => forward(from, packet),
                     Notice::EchoWanted { from, run, tag, sequence } => {
                         let Some((receiver, sends)) = &mut self.echoes else { continue };
-                        let Some(route) = self.switchboard.echo_route(run) else { continue };
+                        let Some(route) = self.switchboard.routes().get(&run).cloned() else { continue };
                         let message = Message::Echo { receiver: *receiver, tag, sequence };
                         Control { run, reply_to: sends.queue_pair().number(), message }.encode(0, &mut packet);
                         sends.send(&Destination { qpn: from.qpn, ..route }, &packet)?;

@@ -33,8 +33,8 @@ pub enum Message {
         offset: u32,
         bytes: Vec<u8>,
     },
-    /// Sender to receiver, until it says goodbye.
-    End(End),
+    /// Sender to receiver, until it says goodbye. A member gets the terms too, which the end may have overtaken.
+    End(End, Option<Box<Terms>>),
     /// Receiver to sender: it has ended the run, or is leaving it.
     Bye {
         receiver: ReceiverId,
@@ -193,6 +193,13 @@ impl Totals {
     }
 }
 
+impl Terms {
+    fn is_within_limits(&self) -> bool {
+        is_valid_shape(self.parameters.qps, self.parameters.groups)
+            && self.patience.max(self.max_silence).max(self.heartbeat) <= MAX_WAIT
+    }
+}
+
 impl Message {
     /// Whether every number is one that this program could have sent, so that later arithmetic is safe.
     pub fn is_within_limits(&self) -> bool {
@@ -210,12 +217,10 @@ impl Message {
                 .is_none_or(|identity| is_valid_shape(identity.qps, 1) && identity.mtu_bytes >= 256),
             Self::Reply(reply) => {
                 reply.totals.as_ref().is_none_or(Totals::is_within_limits)
-                    && reply.terms.as_ref().is_none_or(|terms| {
-                        is_valid_shape(terms.parameters.qps, terms.parameters.groups)
-                            && terms.patience.max(terms.max_silence).max(terms.heartbeat) <= MAX_WAIT
-                    })
+                    && reply.terms.as_deref().is_none_or(Terms::is_within_limits)
             }
-            Self::Pull { .. } | Self::Part { .. } | Self::End(_) | Self::Bye { .. } | Self::Echo { .. } => true,
+            Self::End(_, terms) => terms.as_deref().is_none_or(Terms::is_within_limits),
+            Self::Pull { .. } | Self::Part { .. } | Self::Bye { .. } | Self::Echo { .. } => true,
         }
     }
 }

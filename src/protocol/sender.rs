@@ -202,7 +202,8 @@ impl Sender {
 
     fn hear_status(&mut self, now: Duration, from: Peer, status: Status) {
         if let Some(end) = self.end {
-            return self.actions.push_back(Action::Unicast(from, Message::End(end)));
+            let terms = self.roster.find(status.receiver).map(|_| Box::new(self.plan.terms.clone()));
+            return self.actions.push_back(Action::Unicast(from, Message::End(end, terms)));
         }
         let Some(index) = self.roster.find(status.receiver).or_else(|| self.admit(now, from, &status)) else { return };
         let (round, roster_open) = (self.round, !self.roster.is_fixed());
@@ -386,9 +387,11 @@ impl Sender {
             self.phase = Phase::Done;
         } else if self.announce.is_due(now, &mut self.rng) {
             // One packet to the group reaches most; unicast is for the few that it misses.
-            self.actions.push_back(Action::Multicast(Message::End(end)));
+            self.actions.push_back(Action::Multicast(Message::End(end, None)));
             let lingering = self.roster.members().iter().filter(|member| member.is_present() && !member.said_bye);
-            self.actions.extend(lingering.take(16).map(|member| Action::Unicast(member.address, Message::End(end))));
+            self.actions.extend(lingering.take(16).map(|member| {
+                Action::Unicast(member.address, Message::End(end, Some(Box::new(self.plan.terms.clone()))))
+            }));
         }
     }
 

@@ -22,17 +22,34 @@ const NOT_SUPPORTED: i32 = 524;
 
 /// Something that took the port, the membership or a queue away, and that a run may outlive.
 pub struct Upset {
-    pub kind: IncidentKind,
+    kind: IncidentKind,
     error: Option<rdma::Error>,
+    classified: bool,
 }
 
 impl Upset {
     pub fn of(kind: IncidentKind) -> Halt {
-        Halt::Upset(Self { kind, error: None })
+        Halt::Upset(Self { kind, error: None, classified: false })
     }
 
     pub fn queue(error: rdma::Error) -> Self {
-        Self { kind: IncidentKind::QueueError, error: Some(error) }
+        Self { kind: IncidentKind::QueueError, error: Some(error), classified: false }
+    }
+
+    /// What happened. A port that is down explains a lost membership and a failed queue.
+    pub fn kind(&mut self, station: &Station) -> IncidentKind {
+        // Queues fail a moment before the port's state shows that its link is gone.
+        let give_up_at = now() + if self.kind == IncidentKind::QueueError { PORT_CHECK_GAP } else { Duration::ZERO };
+        while !self.classified {
+            if !station.adapter.port_state().is_ok_and(|state| state.active) {
+                self.kind = IncidentKind::PortDown;
+            }
+            self.classified = self.kind == IncidentKind::PortDown || now() >= give_up_at;
+            if !self.classified {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+        }
+        self.kind
     }
 }
 
@@ -170,14 +187,9 @@ pub async fn join_station(station: &mut Station, send_only: bool, note: impl FnO
     Ok(membership)
 }
 
-/// What took the membership or a queue away. A port that is down explains the other two.
-pub fn classify(station: &Station, seen: IncidentKind) -> IncidentKind {
-    if station.adapter.port_state().is_ok_and(|state| state.active) { seen } else { IncidentKind::PortDown }
-}
-
 /// The error for an incident that the run does not outlive.
-pub fn fatal(station: &Station, upset: Upset) -> Stop {
-    match (classify(station, upset.kind), upset.error) {
+pub fn fatal(station: &Station, mut upset: Upset) -> Stop {
+    match (upset.kind(station), upset.error) {
         (IncidentKind::PortDown, _) => {
             Finding { message: format!("{} went down during the run", station.local.port), ..ports::port_down("") }
                 .into()

@@ -22,7 +22,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_mcast-probe");
 /// What `recv` says on standard error once a sender can reach it.
 pub const JOINED: &str = "has joined";
 /// Only a hang takes this long, even in a busy guest.
-const DEADLINE: Duration = Duration::from_secs(120);
+const DEADLINE: Duration = Duration::from_secs(60);
 
 /// A program beside the test. Dropping it kills the program.
 pub struct Running {

@@ -127,7 +127,13 @@ impl Receiver {
                 self.actions.push_back(Action::Opened(id));
             }
         }
-        if let Message::End(end) = control.message {
+        if let Message::End(end, terms) = control.message {
+            match self.runs.get_mut(&id) {
+                Some(run) if terms.is_some() => drop(run.accept(terms)),
+                // The terms may be on their way, and without them there is no report.
+                Some(run) if lane.is_some() && run.terms().is_none() => return,
+                _ => {}
+            }
             // The goodbye is repeated only for unicast, so that one deaf peer does not make the whole group answer.
             if self.runs.contains_key(&id) || lane.is_none() && self.ended.contains(&id) {
                 self.actions.push_back(Action::Unicast(from, id, Message::Bye { receiver: self.profile.id }));

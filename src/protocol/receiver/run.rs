@@ -188,11 +188,7 @@ impl Run {
             self.silences.drain(..self.silences.len().saturating_sub(MAX_SILENCES));
         }
         self.last_reply = now;
-        if let Some(terms) = reply.terms
-            && self.terms.is_none()
-            && (terms.parameters.qps, terms.parameters.groups) == (self.qps, self.groups)
-        {
-            self.terms = Some((*terms).clone());
+        if let Some(terms) = self.accept(reply.terms) {
             context.actions.push_back(Action::Welcomed(self.id, self.sender, terms));
         }
         if reply.serial >= self.answered_serial {
@@ -205,6 +201,14 @@ impl Run {
         if let Some(totals) = reply.totals {
             self.hear_totals(now, totals);
         }
+    }
+
+    /// Gives the terms back if they are new and fit the probes.
+    pub fn accept(&mut self, terms: Option<Box<Terms>>) -> Option<Box<Terms>> {
+        let fits = |terms: &Terms| (terms.parameters.qps, terms.parameters.groups) == (self.qps, self.groups);
+        let terms = terms.filter(|terms| self.terms.is_none() && fits(terms))?;
+        self.terms = Some((*terms).clone());
+        Some(terms)
     }
 
     pub fn prepared(&mut self, now: Duration, context: &mut Context) {

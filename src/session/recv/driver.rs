@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use super::{
     Options,
     invocations::{Invocations, Lapsed},
-    listeners::{Attachments, DataQueues, Heard, Listeners},
+    listeners::{DataQueues, Heard, Listeners},
     runs::{Chore, Served},
 };
 use crate::{
@@ -51,7 +51,6 @@ pub struct Driver<'a> {
     pub(super) template: Report,
     pub(super) machine: Receiver,
     pub(super) listeners: Listeners,
-    attachments: Attachments,
     /// `None` after an outage that did not end.
     joined: Option<(ControlPort, Membership)>,
     /// When the first join was asked for, and answered.
@@ -89,15 +88,15 @@ impl<'a> Driver<'a> {
                 DataQueues::open(station, options.queue_depth, share)?,
             ))
         })?;
-        let (mut sa, timer, mut attachments, name) =
-            (SaWatch::open(station, SA_PATIENCE)?, Timer::new()?, data.attachments(), station.setup.groups[0]);
+        let (mut sa, timer, name) = (SaWatch::open(station, SA_PATIENCE)?, Timer::new()?, station.setup.groups[0]);
         let identity = station.identity();
+        let id = fastrand::u64(..);
+        let (mut listeners, lanes) = Listeners::start(station, data, id)?;
         first_reading.await;
 
         let membership = interrupt.guard(membership::join_station(station, false, |text| observer.note(text))).await?;
-        let joined_at = attachments.follow(station, &membership)?;
-        let (id, route) = (fastrand::u64(..), membership.first_route());
-        let (listeners, lanes) = Listeners::start(station, data, id, route)?;
+        let joined_at = listeners.follow(station, &membership)?;
+        let route = membership.first_route();
         let control = ControlPort::new(station, control, route)?;
         sa.confirm(route.gid(), station.local.port.gid, station.local.port.to_string());
         report.group = Some(membership.describe(station, name));
@@ -113,7 +112,6 @@ impl<'a> Driver<'a> {
             template: report.clone(),
             machine: Receiver::new(profile, lanes, fastrand::Rng::new()),
             listeners,
-            attachments,
             join: (membership.asked_at, membership.joined_at()),
             joined: Some((control, membership)),
             sa,
@@ -261,7 +259,7 @@ impl<'a> Driver<'a> {
             packets = control.receive() => packets?.into_iter().try_for_each(|(from, packet)| self.hear(None, from, packet))?,
             heard = self.listeners.heard.recv() => match heard {
                 Some(Heard::Packet { lane, from, packet }) => self.hear(Some(lane), from, packet)?,
-                Some(Heard::Failed(error)) => return Err(membership::fatal(self.station, Upset::queue(error)).into()),
+                Some(Heard::Failed(error)) => return Err(error.into()),
                 None => panic!("a receive loop has panicked"),
             },
             Some(Ok(chore)) = self.chores.join_next() => self.finish_chore(chore)?,
@@ -341,8 +339,8 @@ impl<'a> Driver<'a> {
     }
 
     /// `--keep` and timed runs outlive an outage. Anything outlives a reset of its membership.
-    async fn recover(&mut self, upset: Upset) -> Result<()> {
-        let (kind, start) = (membership::classify(self.station, upset.kind), now());
+    async fn recover(&mut self, mut upset: Upset) -> Result<()> {
+        let (start, kind) = (now(), upset.kind(self.station));
         let serving = || self.machine.serving().map(|(_, terms)| terms);
         let timed = serving().any(|terms| terms.parameters.duration_us.is_some());
         let patience = match self.options.senders {
@@ -354,9 +352,9 @@ impl<'a> Driver<'a> {
         };
         self.observer.note(&format!("{kind}; joining again"));
         self.joined = None;
-        let attachments = &mut self.attachments;
+        let (listeners, depth) = (&mut self.listeners, self.options.queue_depth);
         let rebuild = |station: &Station, membership: &Membership| {
-            attachments.follow(station, membership)?;
+            listeners.resume(station, membership, depth)?;
             let control = queues::fit(&mut Vec::new(), |share| ControlQueues::open(station, SENDERS_AT_ONCE, share))?;
             ControlPort::new(station, control, membership.first_route())
         };

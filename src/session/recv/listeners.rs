@@ -1,6 +1,11 @@
 //! A receiver's data QPs and their threads.
 
-use std::{collections::HashMap, sync::Arc, thread::JoinHandle, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread::JoinHandle,
+    time::Duration,
+};
 
 use tokio::sync::mpsc;
 
@@ -21,7 +26,7 @@ use crate::{
     session::{
         Result,
         membership::{Joined, Membership},
-        queues::Share,
+        queues::{self, Share},
         station::Station,
     },
 };
@@ -56,33 +61,75 @@ impl DataQueues {
         };
         (0..qps).map(|_| QueuePair::open(&station.adapter, shape)).collect::<rdma::Result<_>>().map(Self)
     }
-
-    pub fn attachments(&self) -> Attachments {
-        Attachments {
-            pairs: self.0.iter().map(|(_, ring)| ring.queue_pair().clone()).collect(),
-            groups: HashMap::new(),
-        }
-    }
 }
 
-/// The groups that the data QPs hear.
-pub struct Attachments {
+/// The receiving QPs, their threads and their groups. Dropping it stops the threads and waits for them.
+pub struct Listeners {
+    pub heard: mpsc::Receiver<Heard>,
+    pub switchboard: Arc<Switchboard>,
+    id: ReceiverId,
+    tallies: Vec<SharedTally>,
     pairs: Vec<Arc<QueuePair>>,
-    groups: HashMap<(Gid, Lid), Vec<Attachment>>,
+    attached: HashMap<(Gid, Lid), Vec<Attachment>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
-impl Attachments {
+impl Listeners {
+    pub fn start(station: &Station, queues: DataQueues, id: ReceiverId) -> Result<(Self, Lanes)> {
+        let tally = |(_, ring): &(_, RecvRing)| SharedTally::new(Tally::new(station.session(), ring.depth()));
+        let mut listeners = Self {
+            heard: mpsc::channel(1).1,
+            switchboard: Switchboard::new()?,
+            id,
+            tallies: queues.0.iter().map(tally).collect(),
+            pairs: Vec::new(),
+            attached: HashMap::new(),
+            threads: Vec::new(),
+        };
+        listeners.spawn(station, queues)?;
+        let lanes = Lanes::new(listeners.tallies.clone());
+        Ok((listeners, lanes))
+    }
+
+    fn spawn(&mut self, station: &Station, queues: DataQueues) -> Result<()> {
+        let (outbox, heard) = mpsc::channel(FORWARDED);
+        self.heard = heard;
+        for (lane, ((sends, ring), tally)) in queues.0.into_iter().zip(self.tallies.clone()).enumerate() {
+            self.pairs.push(ring.queue_pair().clone());
+            let (echoes, switchboard) = ((lane == 0).then_some((self.id, sends)), self.switchboard.clone());
+            let (listener, outbox) = (Listener { ring, echoes, tally, switchboard }, outbox.clone());
+            self.threads.push(datapath::spawn("recv", lane, &station.setup.cpus, move || {
+                let forward = |from, packet| drop(outbox.try_send(Heard::Packet { lane, from, packet }));
+                if let Err(error) = listener.run(forward) {
+                    let _ = outbox.blocking_send(Heard::Failed(error));
+                }
+            })?);
+        }
+        Ok(())
+    }
+
     /// Attaches to every group, and returns when each was done: librdmacm attaches before it gives a join event, so
     /// that is when an application's join ends. An attachment that still fits is kept, so a rejoin drops nothing.
     pub fn follow(&mut self, station: &Station, membership: &Membership) -> Result<Vec<Duration>> {
-        let mut previous = std::mem::take(&mut self.groups);
+        self.switchboard.over_ipv4.store(membership.first_route().is_over_ipv4(), Relaxed);
+        let mut previous = std::mem::take(&mut self.attached);
         let attach = |group: &Joined| {
             let key = (group.route.gid(), group.route.lid());
             let attached = previous.remove(&key).map_or_else(|| self.attach(station, group.route), Ok)?;
-            self.groups.insert(key, attached);
+            self.attached.insert(key, attached);
             Ok(now())
         };
         membership.groups.iter().map(attach).collect()
+    }
+
+    /// The same after an outage. QPs that it broke are made again, and the counts go on.
+    pub fn resume(&mut self, station: &Station, membership: &Membership, depth: Option<usize>) -> Result<()> {
+        if self.threads.len() < self.tallies.len() || self.threads.iter().any(JoinHandle::is_finished) {
+            self.stop();
+            self.switchboard = self.switchboard.successor()?;
+            self.spawn(station, queues::fit(&mut Vec::new(), |share| DataQueues::open(station, depth, share))?)?;
+        }
+        self.follow(station, membership).map(drop)
     }
 
     pub fn attach(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
@@ -98,50 +145,21 @@ impl Attachments {
             Finding::error("attach_failed", error.to_string(), advice).into()
         })
     }
-}
 
-/// Dropping it stops the threads and waits for them.
-pub struct Listeners {
-    pub heard: mpsc::Receiver<Heard>,
-    pub switchboard: Arc<Switchboard>,
-    threads: Vec<JoinHandle<()>>,
-}
-
-impl Listeners {
-    pub fn start(
-        station: &Station,
-        queues: DataQueues,
-        id: ReceiverId,
-        group: Route,
-    ) -> std::io::Result<(Self, Lanes)> {
-        let (outbox, heard) = mpsc::channel(FORWARDED);
-        let mut listeners = Self { heard, switchboard: Switchboard::new()?, threads: Vec::new() };
-        let mut tallies = Vec::new();
-        for (lane, (sends, ring)) in queues.0.into_iter().enumerate() {
-            let tally = SharedTally::new(Tally::new(station.session(), ring.depth()));
-            tallies.push(tally.clone());
-            let (echoes, switchboard) = ((lane == 0).then_some((id, sends)), listeners.switchboard.clone());
-            let listener = Listener { ring, echoes, tally, over_ipv4: group.is_over_ipv4(), switchboard };
-            let outbox = outbox.clone();
-            listeners.threads.push(datapath::spawn("recv", lane, &station.setup.cpus, move || {
-                if let Err(error) =
-                    listener.run(|from, packet| drop(outbox.try_send(Heard::Packet { lane, from, packet })))
-                {
-                    let _ = outbox.blocking_send(Heard::Failed(error));
-                }
-            })?);
-        }
-        Ok((listeners, Lanes::new(tallies)))
-    }
-}
-
-impl Drop for Listeners {
-    fn drop(&mut self) {
+    fn stop(&mut self) {
         self.switchboard.stop();
         self.heard.close();
         for thread in self.threads.drain(..) {
             // A panic has been printed already.
             let _ = thread.join();
         }
+        self.attached.clear();
+        self.pairs.clear();
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        self.stop();
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     report::{Congestion, Interval, IntervalReceiver, Path, Report, units},
     session::{
         Required, Result, Stop, assess,
-        membership::{self, Halt, Upset},
+        membership::{Halt, Upset},
         seconds,
         snapshots::Snapshots,
         timer::Ticker,
@@ -143,9 +143,9 @@ impl Driver<'_> {
             match watched.and(failure.map_or(Ok(()), |error| Err(error.into()))) {
                 Ok(()) => return Ok(()),
                 Err(Halt::Stop(stop)) => return Err(stop),
-                Err(Halt::Upset(upset)) => {
+                Err(Halt::Upset(mut upset)) => {
                     let began = blasted.began().unwrap_or(noticed_at);
-                    let kind = membership::classify(self.station, upset.kind);
+                    let kind = upset.kind(self.station);
                     let recovered = self.recover(upset).await;
                     let length = recovered.is_ok().then(|| now() - noticed_at);
                     blasted.incidents.push(Incident { kind, start: noticed_at.saturating_sub(began), length });
@@ -156,8 +156,8 @@ impl Driver<'_> {
     }
 
     /// A timed run outlives any outage that ends in time; a counted one only a reset of its membership.
-    async fn recover(&mut self, upset: Upset) -> Result<()> {
-        let kind = membership::classify(self.station, upset.kind);
+    async fn recover(&mut self, mut upset: Upset) -> Result<()> {
+        let kind = upset.kind(self.station);
         if self.options.parameters.duration_us.is_none() && kind != IncidentKind::MembershipReset {
             return Err(self.stop_for(Halt::Upset(upset)));
         }
