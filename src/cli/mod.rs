@@ -9,6 +9,7 @@ pub mod mckey;
 pub mod recv;
 pub mod report;
 pub mod send;
+pub mod settle;
 pub mod values;
 
 use clap::{Parser, Subcommand};
@@ -26,14 +27,16 @@ pub enum Command {
     Recv(Box<recv::RecvArgs>),
     /// Join a group, wait for proof that it delivers, blast, and report on every receiver
     Send(Box<send::SendArgs>),
+    /// Join fresh groups again and again against `recv`, and show how long each phase takes
+    Settle(Box<settle::SettleArgs>),
+    /// Say whether this host can do RDMA multicast, and what to fix if not
+    Doctor(Box<doctor::DoctorArgs>),
     /// Query InfiniBand congestion control, as ibccquery does
     Cc(Box<cc::CcArgs>),
+    /// Judge saved runs against a baseline
+    Compare(Box<compare::CompareArgs>),
     /// Draw saved runs, or convert them for CI and monitoring
     Report(Box<report::ReportArgs>),
     /// Run with mckey's flags, output and wire behaviour
     Mckey(Box<mckey::MckeyArgs>),
-    /// Say whether this host can do RDMA multicast, and what to fix if not
-    Doctor(Box<doctor::DoctorArgs>),
-    /// Judge saved runs against a baseline
-    Compare(Box<compare::CompareArgs>),
 }

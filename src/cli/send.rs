@@ -9,9 +9,10 @@ use super::{
     values::{self, Sizes},
 };
 use crate::{
-    model::{Gates, LossLimit, Ready},
-    protocol::{MAX_RECEIVERS, roster::Wanted},
+    model::{Gates, LossLimit, Parameters, Ready},
+    protocol::{MAX_RECEIVERS, SILENCE, message::Sequel, roster::Wanted},
     report::micros,
+    session::send::Options,
 };
 
 const EXAMPLES: &str = "Examples:
@@ -117,9 +118,26 @@ pub struct PeerArgs {
 }
 
 impl PeerArgs {
-    pub fn wanted(&self) -> anyhow::Result<Wanted> {
+    pub fn options(&self, parameters: Parameters, gates: Gates) -> anyhow::Result<Options> {
         anyhow::ensure!(self.expect.len() <= MAX_RECEIVERS, "--expect takes at most {MAX_RECEIVERS} hosts");
-        Ok(if self.expect.is_empty() { Wanted::Any(self.receivers.into()) } else { Wanted::Hosts(self.expect.clone()) })
+        Ok(Options {
+            parameters,
+            gates,
+            wanted: if self.expect.is_empty() {
+                Wanted::Any(self.receivers.into())
+            } else {
+                Wanted::Hosts(self.expect.clone())
+            },
+            allow_missing: self.allow_missing,
+            allow_local: self.allow_local,
+            share_group: self.share_group,
+            block_loopback: false,
+            trace: false,
+            settling: false,
+            timeout: self.timeout,
+            max_outage: SILENCE,
+            sequel: Sequel::None,
+        })
     }
 }
 

@@ -38,7 +38,7 @@ pub fn port_space(text: &str) -> Result<PortSpace> {
     }
 }
 
-fn time_or_zero(text: &str) -> Result<Duration> {
+pub fn time_or_zero(text: &str) -> Result<Duration> {
     let time =
         humantime::parse_duration(text).ok().context("expected a time with its unit, such as 500ms, 30s or 2h")?;
     ensure!(time <= MAX_WAIT, "the longest time is a year");

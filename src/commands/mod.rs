@@ -9,6 +9,7 @@ mod recv;
 mod report;
 mod report_file;
 mod send;
+mod settle;
 
 use std::process::ExitCode;
 
@@ -23,6 +24,7 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Mckey(args) => mckey::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Settle(args) => settle::run(&args),
         Command::Cc(args) => cc::run(&args),
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     cli::{common, send::SendArgs},
     model::Parameters,
     protocol::message::Sequel,
-    report::{Role, Verdict, micros, summary},
+    report::{Role, SeriesPlace, Verdict, micros, summary},
     session::{
         self,
         interrupt::Interrupt,
@@ -16,7 +16,6 @@ use crate::{
     },
 };
 
-const DEFAULT_COUNT: u64 = 1000;
 const DEFAULT_SEARCH_STEP: Duration = Duration::from_secs(1);
 
 pub fn run(args: &SendArgs) -> anyhow::Result<ExitCode> {
@@ -48,32 +47,21 @@ fn options(args: &SendArgs) -> anyhow::Result<Options> {
         blast.max_outage >= Duration::from_secs(2),
         "--max-outage is at least 2s, since heartbeats may be a second apart"
     );
-    Ok(Options {
-        parameters: Parameters {
-            size_bytes: blast.size.0[0],
-            count: duration.is_none().then(|| blast.count.unwrap_or(DEFAULT_COUNT)),
-            duration_us: duration.map(micros),
-            rate_per_s: blast.rate,
-            burst: blast.burst.unwrap_or(1),
-            qps: args.spread.qps,
-            groups: args.spread.groups,
-            ready: args.ready,
-            send_only: args.send_only,
-            tos: blast.tos,
-            latency: blast.latency,
-        },
-        gates: args.gates.gates(),
-        wanted: peers.wanted()?,
-        allow_missing: peers.allow_missing,
-        allow_local: peers.allow_local,
-        share_group: peers.share_group,
-        block_loopback: args.no_loopback,
-        trace: args.trace,
-        confirm_receivers: true,
-        timeout: peers.timeout,
-        max_outage: blast.max_outage,
-        sequel: Sequel::None,
-    })
+    let parameters = Parameters {
+        size_bytes: blast.size.0[0],
+        count: blast.count.or(Parameters::default().count).filter(|_| duration.is_none()),
+        duration_us: duration.map(micros),
+        rate_per_s: blast.rate,
+        burst: blast.burst.unwrap_or(1),
+        qps: args.spread.qps,
+        groups: args.spread.groups,
+        ready: args.ready,
+        send_only: args.send_only,
+        tos: blast.tos,
+        latency: blast.latency,
+    };
+    let options = peers.options(parameters, args.gates.gates())?;
+    Ok(Options { block_loopback: args.no_loopback, trace: args.trace, max_outage: blast.max_outage, ..options })
 }
 
 async fn series(
@@ -84,7 +72,7 @@ async fn series(
 ) -> anyhow::Result<()> {
     let sizes = &args.blast.size.0;
     let planned = sizes.len() as u64 * u64::from(args.blast.repeat);
-    let mut passed = 0;
+    let (id, mut passed) = (format!("{:016x}", fastrand::u64(..)), 0);
     for (number, &size) in (1..=planned).zip(sizes.iter().cycle()) {
         options.parameters.size_bytes = size;
         options.sequel = if number < planned { Sequel::Another } else { Sequel::None };
@@ -92,6 +80,7 @@ async fn series(
             Some(max_per_s) => invocation.find_rate(&options, max_per_s).await?,
             None => invocation.run(&options, |_| options.sequel).await?,
         };
+        report.series = Some(SeriesPlace { id: id.clone(), number, planned });
         if planned == 1 {
             return output.publish_run(&mut report, summary::full);
         }

@@ -38,7 +38,7 @@ pub struct Group {
 }
 
 /// A group as a user names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupName {
     /// An IP multicast address, or the zero address to let the SA choose.
     Address(IpAddr),
@@ -55,6 +55,22 @@ impl GroupName {
 
     pub fn is_wildcard(self) -> bool {
         self.address().is_some_and(|address| address.is_unspecified())
+    }
+
+    pub fn is_multicast(self) -> bool {
+        match self {
+            Self::Address(address) => address.is_multicast(),
+            Self::Mgid(mgid) => mgid.0.is_multicast(),
+        }
+    }
+
+    /// The MGID that an IPv4 group gets on the InfiniBand interface where another IPv4 group got `other`: they differ
+    /// only in the low 28 bits (Linux, `ip_ib_mc_map`).
+    pub fn mgid_beside(self, other: Gid) -> Option<Gid> {
+        const ADDRESS_BITS: u128 = (1 << 28) - 1;
+        let Self::Address(IpAddr::V4(address)) = self else { return None };
+        let bits = other.0.to_bits() & !ADDRESS_BITS | u128::from(address.to_bits()) & ADDRESS_BITS;
+        (other.octets()[2] == 0x40).then(|| Gid(Ipv6Addr::from_bits(bits)))
     }
 
     /// The group `steps` further on, if that is still a multicast group.

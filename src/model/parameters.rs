@@ -25,6 +25,24 @@ pub struct Parameters {
     pub latency: bool,
 }
 
+impl Default for Parameters {
+    fn default() -> Self {
+        Self {
+            size_bytes: 100,
+            count: Some(1000),
+            duration_us: None,
+            rate_per_s: None,
+            burst: 1,
+            qps: 1,
+            groups: 1,
+            ready: Ready::Handshake,
+            send_only: false,
+            tos: None,
+            latency: false,
+        }
+    }
+}
+
 impl Parameters {
     /// One sequence for each QP and group. Stream `s` goes from QP `s % qps` to group `s / qps`.
     pub fn streams(&self) -> usize {

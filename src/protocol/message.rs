@@ -4,7 +4,11 @@ use std::{num::NonZeroU16, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_GROUPS, MAX_QPS, MAX_STREAMS, wire::MAX_SEQUENCE};
+use super::{
+    MAX_GROUPS, MAX_QPS, MAX_STREAMS,
+    trial::{Order, TrialProbe, TrialState},
+    wire::MAX_SEQUENCE,
+};
 use crate::model::{Gates, Parameters, Port, Standing};
 
 /// Drawn at random by each receiving process.
@@ -45,6 +49,12 @@ pub enum Message {
         tag: NonZeroU16,
         sequence: u64,
     },
+    /// Sender to receiver, in `settle`.
+    Order(Order),
+    /// Sender to a trial's group.
+    TrialProbe(TrialProbe),
+    /// Receiver to sender, on each change and in answer to each order.
+    TrialState(TrialState),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,6 +152,8 @@ pub struct Terms {
     pub parameters: Parameters,
     pub gates: Gates,
     pub snapshot: SnapshotWish,
+    /// Trials take the place of the blast.
+    pub settling: bool,
 }
 
 /// What the sender wants of a receiver's snapshot, beyond the receiver's own flags.
@@ -220,6 +232,9 @@ impl Message {
                     && reply.terms.as_deref().is_none_or(Terms::is_within_limits)
             }
             Self::End(_, terms) => terms.as_deref().is_none_or(Terms::is_within_limits),
+            Self::Order(order) => order.group.is_multicast(),
+            Self::TrialProbe(probe) => probe.previous_age <= probe.age && probe.age <= MAX_WAIT,
+            Self::TrialState(state) => state.is_within_limits(),
             Self::Pull { .. } | Self::Part { .. } | Self::Bye { .. } | Self::Echo { .. } => true,
         }
     }

@@ -6,7 +6,7 @@
 pub mod account;
 mod collector;
 pub mod message;
-mod prober;
+pub mod prober;
 pub mod receiver;
 pub mod repeat;
 pub mod roster;
@@ -14,6 +14,7 @@ pub mod sender;
 #[cfg(test)]
 pub mod simulation;
 pub mod tally;
+pub mod trial;
 pub mod wire;
 
 use std::time::Duration;

@@ -25,6 +25,11 @@ impl Prober {
         (self.at, self.fastest_at) = (now, now);
     }
 
+    /// Keeps to the fastest pace, from which the gaps then grow afresh.
+    pub fn stay_fastest(&mut self, now: Duration) {
+        (self.at, self.fastest_at) = (self.at.min(now + FIRST_GAP), now);
+    }
+
     /// The stream to probe now, with its age and its previous probe's.
     pub fn due(&mut self, now: Duration, joined_at: impl Fn(usize) -> Duration) -> Option<(usize, Duration, Duration)> {
         if now < self.at {

@@ -120,6 +120,10 @@ impl Roster {
         &self.members
     }
 
+    pub fn member(&self, id: ReceiverId) -> Option<&Member> {
+        self.find(id).map(|index| &self.members[index])
+    }
+
     pub fn census(&self) -> Census {
         self.census
     }

@@ -131,7 +131,7 @@ mod tests {
         protocol::{
             account::{ReadyBounds, StreamAccount},
             message::{Total, Totals},
-            simulation::{parameters, port},
+            simulation::port,
         },
     };
 
@@ -144,7 +144,7 @@ mod tests {
                 ready: Some(ReadyBounds { min: Duration::ZERO, max: Duration::from_millis(5) }),
                 ..StreamAccount::default()
             };
-            Delivery::new((&port(0), &port(1)), standing, &parameters(), Some(&totals), &account)
+            Delivery::new((&port(0), &port(1)), standing, &Default::default(), Some(&totals), &account)
         };
         let findings = judge(&lost.iter().map(delivery).collect::<Vec<_>>(), &gates);
         findings.into_iter().filter(|finding| finding.severity == Severity::Error).map(|finding| finding.code).collect()

@@ -8,6 +8,8 @@ mod latency;
 pub mod mesh;
 mod outage;
 pub mod settle;
+mod settle_study;
+mod settle_summary;
 pub mod summary;
 pub mod units;
 
@@ -42,6 +44,8 @@ pub struct Report {
     pub tool_version: String,
     /// The same in the sender's report and in its receivers'.
     pub run_id: Option<String>,
+    /// Set by `send` only.
+    pub series: Option<SeriesPlace>,
     pub session: Option<String>,
     pub labels: BTreeMap<String, String>,
     pub findings: Vec<Finding>,
@@ -86,6 +90,16 @@ pub enum Verdict {
     NotReady,
     Error,
     Interrupted,
+}
+
+/// Where a run stands among those that one invocation of `send` set out to make.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SeriesPlace {
+    /// The same in each of them.
+    pub id: String,
+    /// From 1.
+    pub number: u64,
+    pub planned: u64,
 }
 
 /// What may explain a change between two runs.
@@ -190,6 +204,7 @@ impl Report {
             started_at: timestamp(),
             tool_version: env!("CARGO_PKG_VERSION").into(),
             run_id: None,
+            series: None,
             session: None,
             labels: BTreeMap::new(),
             findings: Vec::new(),

@@ -22,7 +22,7 @@ pub struct Settle {
 }
 
 /// One fresh group. Times but the first and the last run from the last join event.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Trial {
     pub outcome: TrialOutcome,
     pub mgid: Option<Gid>,
@@ -46,10 +46,11 @@ pub struct Trial {
     pub leave_us: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum TrialOutcome {
     Delivered,
+    #[default]
     TimedOut,
     /// A join was refused.
     Refused,

@@ -25,6 +25,9 @@ impl Verdict {
 }
 
 pub fn full(report: &Report) -> String {
+    if let Some(settle) = report.settle.as_ref().filter(|settle| !settle.trials.is_empty()) {
+        return super::settle_summary::full(report, settle);
+    }
     let mut text = format!("{}\n", verdict_line(report));
     let facts = setting(report).into_iter().chain(timeline(report)).chain(sent(report)).chain(paths(report));
     text += &labelled(facts);
@@ -74,19 +77,18 @@ fn row(cells: [&str; 9]) -> String {
     )
 }
 
-fn shown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+pub fn shown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
     value.map_or(UNMEASURED.into(), show)
 }
 
-fn verdict_line(report: &Report) -> String {
-    let cause = report.errors().next();
+pub fn verdict_line(report: &Report) -> String {
     let gated: Vec<_> =
         Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
     let total =
         |count: fn(&Delivery) -> u64| gated.iter().map(|rows| Delivery::sum(rows, count)).fold(0, u64::saturating_add);
     let found = report.rate_search.as_ref().and_then(|search| search.found_per_s);
-    let headline = match (cause, found) {
-        (Some(finding), _) => finding.message.clone(),
+    let headline = match (report.findings.iter().find(|finding| finding.code == "trials_served"), found) {
+        (Some(served), _) => served.message.clone(),
         (None, Some(rate)) => format!("every receiver takes {}", units::message_rate(rate)),
         (None, None) if gated.is_empty() => "nothing here counts towards the sender's verdict".into(),
         (None, None) => format!(
@@ -96,6 +98,12 @@ fn verdict_line(report: &Report) -> String {
             units::count(total(|delivery| delivery.lost.unwrap_or(0)))
         ),
     };
+    verdict_line_or(report, headline)
+}
+
+/// The verdict with its cause, or with `good_news` when it has none.
+pub fn verdict_line_or(report: &Report, good_news: String) -> String {
+    let headline = report.errors().next().map_or(good_news, |finding| finding.message.clone());
     format!("{}: {}{}", report.verdict.word(), printable(&headline), unchecked(report))
 }
 
@@ -196,16 +204,16 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
     (table.row_count() > 0).then(|| table.trim_fmt())
 }
 
-fn lost(rows: &[Delivery]) -> Option<u64> {
+pub fn lost(rows: &[Delivery]) -> Option<u64> {
     rows.iter().try_fold(0, |sum: u64, delivery| Some(sum.saturating_add(delivery.lost?)))
 }
 
-fn slowest_ready(rows: &[Delivery]) -> Option<u64> {
+pub fn slowest_ready(rows: &[Delivery]) -> Option<u64> {
     rows.iter().filter_map(|delivery| delivery.join_to_ready_us).max()
 }
 
 /// Each receiving QP gets its own copy of every message, so the copies' rates are not added.
-fn rate_per_qp(rows: &[Delivery], rate: fn(&Delivery) -> Option<f64>) -> Option<f64> {
+pub fn rate_per_qp(rows: &[Delivery], rate: fn(&Delivery) -> Option<f64>) -> Option<f64> {
     rows.chunk_by(|a, b| a.receiver_qp == b.receiver_qp)
         .map(|lane| lane.iter().map(rate).sum())
         .collect::<Option<Vec<f64>>>()?

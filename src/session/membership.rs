@@ -198,8 +198,7 @@ pub fn fatal(station: &Station, mut upset: Upset) -> Stop {
         _ => {
             let advice =
                 "Read the subnet manager's log: a restart, a failover or a change of LID or partition does this.";
-            Finding::error("membership_lost", "the subnet manager reset the membership before the blast began", advice)
-                .into()
+            Finding::error("membership_lost", "the subnet manager reset the membership", advice).into()
         }
     }
 }

@@ -10,6 +10,7 @@ pub mod queues;
 pub mod recv;
 pub mod sa_watch;
 pub mod send;
+pub mod settle;
 pub mod snapshots;
 pub mod station;
 pub mod timer;
@@ -29,6 +30,8 @@ pub enum Stop {
     Usage(String),
     Fault(Finding),
     NotReady(Finding),
+    /// A peer went away.
+    Failed(Finding),
     Interrupted,
 }
 
@@ -125,6 +128,7 @@ pub fn conclude(report: &mut Report, outcome: Result<()>) -> anyhow::Result<()> 
         Ok(()) => (if failed { Verdict::Fail } else { Verdict::Pass }, None),
         Err(Stop::Usage(message)) => anyhow::bail!(message),
         Err(Stop::Fault(finding)) => (Verdict::Error, Some(finding)),
+        Err(Stop::Failed(finding)) => (Verdict::Fail, Some(finding)),
         Err(Stop::NotReady(finding)) => (Verdict::NotReady, Some(finding)),
         Err(Stop::Interrupted) => {
             let finding =

@@ -28,6 +28,7 @@ struct Seen {
     /// The first port's record, and when it came.
     record: Option<(GroupRecord, Duration)>,
     confirmed: Vec<Gid>,
+    last_confirmed_at: Duration,
     members: Option<Vec<Gid>>,
     failure: Option<SaStatus>,
     findings: Vec<Finding>,
@@ -69,6 +70,11 @@ impl SaWatch {
     pub fn is_settled(&self) -> bool {
         let seen = self.seen.borrow();
         seen.failure.is_some() || seen.answered == self.asked.len()
+    }
+
+    pub fn all_confirmed_at(&self) -> Option<Duration> {
+        let seen = self.seen.borrow();
+        (seen.confirmed.len() == self.asked.len()).then_some(seen.last_confirmed_at)
     }
 
     pub fn record(&self) -> Option<GroupRecord> {
@@ -167,6 +173,7 @@ impl Poller {
                 Ok(Some(record)) => {
                     seen.record.get_or_insert((record, now()));
                     seen.confirmed.push(port);
+                    seen.last_confirmed_at = now();
                 }
                 Ok(None) => {
                     let message = format!("the SA does not list {name} ({port}) as a member of {mgid}");

@@ -39,6 +39,7 @@ pub struct Setup {
     pub interval: Option<Duration>,
 }
 
+#[derive(Clone)]
 pub struct Station {
     pub setup: Setup,
     pub adapter: Arc<Adapter>,

@@ -114,3 +114,17 @@ fn only_the_expected_hosts_count() {
     let sent = send("--expect h2,h9 --allow-missing --timeout 2s --count 10", 1);
     assert_eq!((delivery_to(&sent, "h2").received, &sent.missing_receivers), (10, &vec!["h9".to_owned()]));
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn settle_times_a_slow_snooping_switch() {
+    let (_late, receiver) = (late_joins(2, "600ms"), recv(2, "-m 239.1.0.4"));
+    let report =
+        crate::probe::run(&mut crate::guest::on(1, "settle -m 239.1.0.4 --trials 2 --gap 0s --order receiver-last"))
+            .report(0);
+    finding(&report, "trace_not_applicable");
+    let settle = report.settle.unwrap();
+    assert!(settle.trials.iter().all(|trial| trial.first_delivery_us > Some(400_000) && trial.programmed_us.is_none()));
+    assert_eq!((settle.sleeps[3].sleep_us, settle.sleeps[3].lossy_trials, settle.lossy_after_sa), (100_000, 2, None));
+    finding(&receiver.finish().report(0), "trials_served");
+}

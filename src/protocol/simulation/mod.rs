@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc, time::Duration};
 use fastrand::Rng;
 
 use super::message::Identity;
-use crate::model::{Gid, Lid, LinkLayer, Parameters, Peer, Port, Qpn, Ready};
+use crate::model::{Gid, Lid, LinkLayer, Peer, Port, Qpn};
 
 pub fn port(host: usize) -> Port {
     let address = Ipv4Addr::from_bits(0x0a00_0000 + host as u32);
@@ -20,22 +20,6 @@ pub fn port(host: usize) -> Port {
         address: address.into(),
         gid: Gid(address.to_ipv6_mapped()),
         lid: None,
-    }
-}
-
-pub fn parameters() -> Parameters {
-    Parameters {
-        size_bytes: 100,
-        count: Some(1000),
-        duration_us: None,
-        rate_per_s: None,
-        burst: 1,
-        qps: 1,
-        groups: 1,
-        ready: Ready::Handshake,
-        send_only: false,
-        tos: None,
-        latency: false,
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use fastrand::Rng;
 
-use super::{Event, Faults, Network, identity, parameters, peer, port};
+use super::{Event, Faults, Network, identity, peer, port};
 use crate::{
     model::{Gates, Parameters, Qpn, Ready, Standing},
     protocol::{
@@ -82,9 +82,10 @@ impl World {
             patience: SILENCE,
             max_silence: SILENCE,
             heartbeat: Duration::from_millis(250),
-            parameters: Parameters { count: Some(scenario.count), ready: scenario.ready, ..parameters() },
+            parameters: Parameters { count: Some(scenario.count), ready: scenario.ready, ..Parameters::default() },
             gates: Gates::default(),
             snapshot: SnapshotWish { port: false, switch: false, log: false },
+            settling: false,
         };
         let plan = Plan {
             terms,

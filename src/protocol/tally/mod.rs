@@ -64,7 +64,6 @@ pub struct Tally {
     /// The stream that most likely owns the next packet.
     hot: usize,
     ended: VecDeque<RunId>,
-    peak_backlog: usize,
     pub foreign: u64,
     pub last_foreign: Option<Duration>,
 }
@@ -78,7 +77,6 @@ impl Tally {
             places: HashMap::new(),
             hot: 0,
             ended: VecDeque::new(),
-            peak_backlog: 0,
             foreign: 0,
             last_foreign: None,
         }
@@ -108,10 +106,9 @@ impl Tally {
             self.take_unusual(now, packet.bytes(), packet.source(), &mut notify);
         }
         let backlog = backlog.min(self.queue_depth);
-        if backlog > self.peak_backlog {
-            self.peak_backlog = backlog;
-            self.streams.iter_mut().for_each(|stream| stream.peak_backlog = stream.peak_backlog.max(backlog));
-        }
+        // An older stream has seen every backlog that a newer one has.
+        let newer = self.streams.iter_mut().rev().take_while(|stream| stream.peak_backlog < backlog);
+        newer.for_each(|stream| stream.peak_backlog = backlog);
     }
 
     #[inline(never)]
@@ -167,7 +164,6 @@ impl Tally {
         }
         self.places.insert((run, number), self.streams.len());
         self.streams.push(Stream::new(now, run, number));
-        self.peak_backlog = 0;
         Some(self.streams.len() - 1)
     }
 

@@ -18,7 +18,7 @@ use crate::{
     fabric::congestion,
     model::{Finding, Incident, IncidentKind, Peer},
     protocol::{
-        message::MAX_WAIT,
+        message::{MAX_WAIT, Message},
         receiver::{Action, Profile, Receiver},
         wire::{Packet, RunId},
     },
@@ -272,7 +272,13 @@ impl<'a> Driver<'a> {
 
     fn hear(&mut self, lane: Option<usize>, from: Peer, packet: Packet) -> std::result::Result<(), Halt> {
         match packet {
-            Packet::Control(control) => self.machine.hear(now(), lane, from, control),
+            Packet::Control(control) => match (&control.message, lane) {
+                (&Message::Order(order), None) => {
+                    self.obey(control.run, Peer { qpn: control.reply_to, ..from }, order)?
+                }
+                (&Message::TrialProbe(probe), Some(0)) => self.hear_trial_probe(control.run, probe)?,
+                _ => self.machine.hear(now(), lane, from, control),
+            },
             Packet::OtherVersion { version, reply_to } => {
                 self.note(other_version(version));
                 // A few answers are enough, and a peer probes a thousand times a second.

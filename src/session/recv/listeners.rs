@@ -67,7 +67,7 @@ impl DataQueues {
 pub struct Listeners {
     pub heard: mpsc::Receiver<Heard>,
     pub switchboard: Arc<Switchboard>,
-    id: ReceiverId,
+    pub id: ReceiverId,
     tallies: Vec<SharedTally>,
     pairs: Vec<Arc<QueuePair>>,
     attached: HashMap<(Gid, Lid), Vec<Attachment>>,
@@ -132,7 +132,17 @@ impl Listeners {
         self.follow(station, membership).map(drop)
     }
 
-    pub fn attach(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
+    /// Attaches to one more group, for as long as the result is kept.
+    pub fn attach_extra(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
+        if self.attached.contains_key(&(group.gid(), group.lid())) {
+            return Err(
+                Finding::error("group_in_use", "it is one of that receiver's own groups", "Choose another.").into()
+            );
+        }
+        self.attach(station, group)
+    }
+
+    fn attach(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
         self.pairs.iter().map(|pair| pair.attach(group)).collect::<rdma::Result<_>>().map_err(|error| {
             let (device, limits) = (&station.local.port.device, station.limits);
             let advice = match limits.multicast_groups {

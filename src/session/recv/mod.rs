@@ -5,6 +5,7 @@ mod invocations;
 pub mod listeners;
 mod results;
 mod runs;
+mod trials;
 
 use std::time::Duration;
 

@@ -26,7 +26,9 @@ pub fn record(station: &Station, run: RunId, outcome: &Outcome, own_stop: bool, 
     });
     report.sent = totals.as_ref().zip(span).map(|(totals, span)| Sent::new(parameters, totals, span));
     report.congestion.extend(details.snapshot.map(|snapshot| Congestion { port: port.clone(), snapshot }));
-    if totals.is_some() || frozen.first_arrival.is_some() {
+    if terms.settling {
+        (report.parameters, report.sent) = (None, None);
+    } else if totals.is_some() || frozen.first_arrival.is_some() {
         let delivery = |stream| Delivery::new((&terms.sender, port), *standing, parameters, totals.as_ref(), stream);
         report.deliveries = account.streams.iter().map(delivery).collect();
         report.outages =

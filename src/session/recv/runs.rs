@@ -2,18 +2,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{driver::Driver, results};
+use super::{driver::Driver, results, trials::Trial};
 use crate::{
     datapath::now,
     fabric::congestion::{Reading, Scope},
-    model::{Incident, Peer, congestion::Snapshot},
+    model::{Finding, Incident, Peer, congestion::Snapshot},
     protocol::{
         message::{Progress, Sequel, Terms},
         receiver::{Frozen, Outcome},
+        trial::Order,
         wire::RunId,
     },
-    report::{Interval, IntervalReceiver, Readiness, ReceiverDetails, Report, micros, timestamp},
-    session::{Result, Stop, conclude, membership::Halt, snapshots::Snapshots},
+    report::{Interval, IntervalReceiver, Readiness, ReceiverDetails, Report, micros, timestamp, units},
+    session::{
+        Result, Stop, conclude,
+        membership::{Halt, Membership},
+        snapshots::Snapshots,
+    },
 };
 
 /// What the driver keeps of a run besides the state machine's part.
@@ -24,10 +29,12 @@ pub struct Served {
     pub first_arrival: Option<Duration>,
     wants_snapshot: bool,
     shown: Progress,
+    pub trial: Option<Trial>,
 }
 
 pub enum Chore {
     Prepared(RunId),
+    TrialJoined(RunId, Order, Result<Box<Membership>>),
     Closed(RunId, Frozen, Option<Box<Snapshot>>),
     /// A run that ended before its account was complete.
     Ended(RunId, Box<Outcome>, Option<Box<Snapshot>>),
@@ -36,7 +43,7 @@ pub enum Chore {
 impl Served {
     pub fn new(snapshots: &Snapshots) -> Self {
         let (before, shown) = (snapshots.before(now()), Progress { at: now(), ..Progress::default() });
-        Self { started_at: timestamp(), before, first_arrival: None, wants_snapshot: true, shown }
+        Self { started_at: timestamp(), before, first_arrival: None, wants_snapshot: true, shown, trial: None }
     }
 
     /// Moves "before" to the last reading that precedes the data.
@@ -72,9 +79,10 @@ impl Driver<'_> {
         Ok(())
     }
 
-    pub(super) fn finish_chore(&mut self, chore: Chore) -> Result<()> {
+    pub(super) fn finish_chore(&mut self, chore: Chore) -> std::result::Result<(), Halt> {
         match chore {
             Chore::Prepared(run) => self.machine.prepared(now(), run),
+            Chore::TrialJoined(run, order, joined) => self.trial_joined(run, order, joined)?,
             Chore::Closed(run, mut frozen, snapshot) => {
                 self.complete(&mut frozen, snapshot.map(|snapshot| *snapshot));
                 self.machine.offer(now(), run, frozen.account);
@@ -141,7 +149,13 @@ impl Driver<'_> {
         own_stop: Option<&Stop>,
     ) -> anyhow::Result<Report> {
         let mut report = self.blank_report();
-        report.started_at = self.runs.remove(&run).map_or_else(timestamp, |served| served.started_at);
+        let served = self.runs.remove(&run);
+        if outcome.terms.settling {
+            let trials = served.as_ref().and_then(|served| served.trial.as_ref()).map_or(0, |trial| trial.count);
+            let message = format!("took part in {} of {}", units::plural(trials, "trial"), outcome.terms.sender);
+            report.findings.push(Finding::info("trials_served", message, "The report of settle has the results."));
+        }
+        report.started_at = served.map_or_else(timestamp, |served| served.started_at);
         self.listeners.switchboard.set_echo_route(run, None);
         let recorded = results::record(self.station, run, outcome, own_stop.is_some(), &mut report);
         conclude(&mut report, own_stop.map_or(recorded, |stop| Err(stop.clone())))?;

@@ -11,8 +11,10 @@ use crate::{
     datapath::now,
     model::{Finding, IncidentKind, Standing},
     protocol::{
+        MAX_RECEIVERS,
         message::{Message, Purpose},
         sender::{Action, Sender},
+        trial::TrialState,
         wire::{Packet, RunId},
     },
     report::gates,
@@ -39,11 +41,18 @@ pub struct Driver<'a> {
     /// `None` after an outage that did not end. The queues go before the membership.
     pub joined: Option<(Link, Membership)>,
     pub findings: Vec<Finding>,
+    /// Each with the time that it came, until the trial takes it.
+    pub trial_states: Vec<(Duration, TrialState)>,
     pub timer: Timer,
     pub port_check: Ticker,
 }
 
 impl Driver<'_> {
+    /// When the join was asked for, and when it was answered.
+    pub fn join_times(&self) -> (Duration, Duration) {
+        self.joined.as_ref().map(|(_, membership)| (membership.asked_at, membership.joined_at())).unwrap_or_default()
+    }
+
     /// Lets the state machine act on the time and on what it has heard.
     pub fn act(&mut self) -> std::result::Result<(), Halt> {
         let time = now();
@@ -67,7 +76,7 @@ impl Driver<'_> {
                     let member = &self.machine.roster().members()[index];
                     let port = &member.identity.port;
                     match member.standing {
-                        Standing::Gated if self.options.confirm_receivers => {
+                        Standing::Gated => {
                             self.sa.confirm(membership.first_route().gid(), port.gid, port.to_string());
                         }
                         Standing::Local => {
@@ -101,7 +110,12 @@ impl Driver<'_> {
         let time = now();
         for (from, packet) in packets {
             match packet {
-                Packet::Control(control) if control.run == self.run => self.machine.hear(time, from, control.message),
+                Packet::Control(control) if control.run == self.run => match control.message {
+                    Message::TrialState(state) if self.trial_states.len() < MAX_RECEIVERS => {
+                        self.trial_states.push((time, state))
+                    }
+                    message => self.machine.hear(time, from, message),
+                },
                 Packet::OtherVersion { version, .. } if !self.findings.contains(&other_version(version)) => {
                     self.observer.note(&other_version(version).message);
                     self.findings.push(other_version(version));

@@ -4,7 +4,7 @@ mod crew;
 pub mod driver;
 mod find_rate;
 mod link;
-mod results;
+pub mod results;
 mod stages;
 
 use std::time::Duration;
@@ -47,8 +47,8 @@ pub struct Options {
     pub share_group: bool,
     pub block_loopback: bool,
     pub trace: bool,
-    /// Whether the SA is asked about each receiver's port too.
-    pub confirm_receivers: bool,
+    /// The trials of `settle` take the place of the blast.
+    pub settling: bool,
     pub timeout: Duration,
     /// How long a timed run waits for a port or a peer to come back.
     pub max_outage: Duration,
@@ -164,6 +164,7 @@ pub async fn open<'a>(
             switch: setup.snapshot == Scope::Switch,
             log: setup.read_congestion_log,
         },
+        settling: options.settling,
     };
     let plan = Plan {
         terms,
@@ -186,6 +187,7 @@ pub async fn open<'a>(
         crew: Default::default(),
         joined: Some((link, membership)),
         findings: Vec::new(),
+        trial_states: Vec::new(),
         timer,
         port_check: Ticker::after(now(), PORT_CHECK_GAP),
     })

@@ -48,8 +48,7 @@ impl Blasted {
 
 /// Fills the report with as much as can be measured. The first reason to stop is the one returned.
 pub async fn measure(driver: &mut Driver<'_>, snapshots: &Snapshots, report: &mut Report) -> Result<()> {
-    let (asked_at, joined_at) =
-        driver.joined.as_ref().map(|(_, membership)| (membership.asked_at, membership.joined_at())).unwrap_or_default();
+    let (asked_at, joined_at) = driver.join_times();
     let mut blasted = Blasted::default();
     let mut outcome = driver.await_readiness(joined_at, report).await;
     if outcome.is_ok() {
@@ -166,7 +165,7 @@ impl Driver<'_> {
     }
 
     /// `stopping` makes it brief: the run has already failed, and only what was measured is wanted.
-    async fn collect(&mut self, stopping: bool, report: &Report) -> Result<()> {
+    pub async fn collect(&mut self, stopping: bool, report: &Report) -> Result<()> {
         let started = now();
         let mut outcome = Ok(());
         let mut give_up_at = stopping.then_some(started + LAST_CALL);
@@ -209,7 +208,7 @@ impl Driver<'_> {
     }
 
     /// Asks what must be asked while the receivers are still members, and must not be part of a measured time.
-    async fn ask_fabric(&mut self, report: &mut Report) -> Result<()> {
+    pub async fn ask_fabric(&mut self, report: &mut Report) -> Result<()> {
         let Some(route) = self.joined.as_ref().map(|(_, membership)| membership.first_route()) else { return Ok(()) };
         let described = self.sa.describe(route.gid());
         let (local, keys, trace) = (self.station.local.clone(), self.station.setup.keys.clone(), self.options.trace);
