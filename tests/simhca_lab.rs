@@ -79,11 +79,6 @@ fn members(mlid: &str) -> usize {
     run("h0-3", &format!("saquery --smkey 1 MCMR --mlid {mlid}")).matches("PortGid").count()
 }
 
-fn out_of_buffer(host: &str) -> u64 {
-    let path = lab_file(&format!("sys/{host}/class/infiniband/sim0/ports/1/hw_counters/out_of_buffer"));
-    stdout_of(on(host, "cat").arg(path)).trim().parse().unwrap()
-}
-
 /// A stopped member of 239.1.2.3 with no receive left, so that its port's drops count arrivals.
 fn silent_member(host: &str) -> Background {
     let member = Background::receiver(host, "-m 239.1.2.3 -C 1");
@@ -313,6 +308,31 @@ fn perftest_sends_and_receives() {
             assert!(server.wait().unwrap().success(), "{options}");
         }
         assert_eq!(out_of_buffer("h1-2"), 0);
+    });
+}
+
+#[test]
+fn stock_senders_run_on_the_discarding_adapter() {
+    in_lab(Lab::small(), || {
+        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let flags = format!("-c UD -F -s 64 -p {port}");
+        let mut server = on("h1-2", "ib_send_bw").args(flags.split(' ')).args(["-n", "100"]).spawn().unwrap();
+        let mut client = on_with(&["--discard=after:100"], "h0-1", "ib_send_bw");
+        client.args(flags.split(' ')).args(["-n", "100000", "127.0.0.1"]);
+        let mut text = String::new();
+        eventually("the client has run", || {
+            text = text_of(&mut client);
+            text.contains("MsgRate")
+        });
+        // perftest makes these calls on a ConnectX-5, and the classic ones on an adapter that it does not know.
+        assert_has(&text, "ibv_wr* API     : ON");
+        assert!(server.wait().unwrap().success());
+
+        let _members = ["h1-2", "h0-1"].map(silent_member);
+        eventually("the tree is whole", || arrivals(1) == 1);
+        let before = out_of_buffer("h1-2");
+        assert_has(&text_of(&mut mckey(&["--discard=all"], "h0-1", "-m 239.1.2.3 -s -C 1000")), "return status 0");
+        assert_eq!(out_of_buffer("h1-2"), before);
     });
 }
 

@@ -58,13 +58,13 @@ fn mapped(signature: u16, pkey: PKey, low_bits: u128) -> Gid {
     (prefix << 80 | low_bits).to_be_bytes().into()
 }
 
-fn broadcast_mgid(pkey: PKey) -> Gid {
+pub fn broadcast_mgid(pkey: PKey) -> Gid {
     mapped(IPOIB_V4, pkey, 0xffff_ffff)
 }
 
 /// Explains a failed join on InfiniBand. `errno` is positive, from the call or from its MULTICAST_ERROR event.
 pub fn refused_join(local: &LocalPort, keys: &Keys, request: &JoinRequest, errno: i32) -> Finding {
-    let join = FailedJoin { local, keys, request, errno };
+    let join = FailedJoin { local, request, errno };
     let state = umad::describe(Some(&local.port.device), local.port.port).ok();
     if state.as_ref().map_or(local.sm_lid, |state| state.sm_lid).is_none() {
         return as_error(SaError::NoSubnetManager.finding());
@@ -77,9 +77,23 @@ pub fn refused_join(local: &LocalPort, keys: &Keys, request: &JoinRequest, errno
         }
     }
     match Sa::open(local, keys) {
-        Ok(mut sa) => join.ask(&mut sa).unwrap_or_else(|error| join.unanswered(&mut sa, &error)),
+        Ok(mut sa) => join.ask(&mut sa).unwrap_or_else(|error| match error {
+            SaError::Silent(lid) => as_error(silent_sa(&mut sa, keys, lid)),
+            error => join.guess(&error),
+        }),
         Err(error) => join.guess(&error),
     }
+}
+
+/// Tells an SA that does not answer from one that has gone. A port keeps the LID of an SM that has gone, but that
+/// SM's own port stops advertising it.
+pub fn silent_sa(sa: &mut Sa, keys: &Keys, lid: Lid) -> Finding {
+    let port_info = smp::get(sa.client(), Route::Lid(lid), (smp::PORT_INFO, 0), keys.m, Patience::new(1, 300));
+    if port_info.is_ok_and(|data| !PortInfo::decode(&data).has_sm) {
+        let message = format!("no subnet manager runs at LID {lid} any more, and none has taken over");
+        return Finding { message, ..SaError::NoSubnetManager.finding() };
+    }
+    SaError::Silent(lid).finding()
 }
 
 /// The partition in an MGID that was mapped from an IP address.
@@ -111,7 +125,6 @@ fn outside_partition(local: &LocalPort, pkey: PKey, table: &[PKey]) -> Finding {
 
 struct FailedJoin<'a> {
     local: &'a LocalPort,
-    keys: &'a Keys,
     request: &'a JoinRequest,
     errno: i32,
 }
@@ -267,21 +280,6 @@ impl FailedJoin<'_> {
                 ..finding
             },
         )
-    }
-
-    /// A port keeps the LID of an SM that has gone, but that SM's own port stops advertising it.
-    fn unanswered(&self, sa: &mut Sa, error: &SaError) -> Finding {
-        let &SaError::Silent(lid) = error else { return self.guess(error) };
-        if self.has_no_sm(sa, lid) {
-            let message = format!("no subnet manager runs at LID {lid} any more, and none has taken over");
-            return Finding { message, ..as_error(SaError::NoSubnetManager.finding()) };
-        }
-        as_error(error.finding())
-    }
-
-    fn has_no_sm(&self, sa: &mut Sa, lid: Lid) -> bool {
-        smp::get(sa.client(), Route::Lid(lid), (smp::PORT_INFO, 0), self.keys.m, Patience::new(1, 300))
-            .is_ok_and(|data| !PortInfo::decode(&data).has_sm)
     }
 
     /// What the errno alone allows, when the SA cannot be asked.

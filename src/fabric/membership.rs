@@ -14,12 +14,13 @@ use crate::{
         node_record::{self, NodeRecord},
         sa::{self, Record},
     },
-    model::{Gid, Lid, LinkLayer, LocalPort, PKey, QKey, SecretKey, path::SubnetManager},
+    model::{Gid, Guid, Lid, LinkLayer, LocalPort, PKey, QKey, SecretKey, path::SubnetManager},
 };
 
 const QUICK: Patience = Patience::new(3, 100);
 /// One try, since the SM logs each request with a wrong key, and a long one, since a table may be large.
 const KEYED: Patience = Patience::new(1, 500);
+const WHOLE_SUBNET: Patience = Patience::new(1, 3000);
 /// In the SA's CapabilityMask2.
 const HAS_SEND_ONLY_FULL_MEMBERS: u32 = 1 << 12;
 
@@ -114,6 +115,14 @@ impl Sa {
 
     pub(super) fn node(&mut self, lid: Lid) -> Result<Option<NodeRecord>, SaError> {
         self.get(&node_record::by_lid(lid))
+    }
+
+    pub(super) fn nodes(&mut self) -> Result<Vec<NodeRecord>, SaError> {
+        self.ask(&node_record::all(), WHOLE_SUBNET, sa::table)
+    }
+
+    pub(super) fn gid_of(&self, port: Guid) -> Gid {
+        self.state.gid_of(port.0)
     }
 
     /// The LID of the switch that a port is plugged into, or of the other port if a cable joins two hosts.

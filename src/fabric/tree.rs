@@ -1,7 +1,12 @@
 //! A group's path through the switches, read from their own tables by directed-route SMPs. The SA's copy of those
 //! tables shows only what the subnet manager intends.
 
-use std::collections::{HashMap, HashSet};
+pub mod unheard;
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Display,
+};
 
 use super::{Keys, membership::SaError};
 use crate::{
@@ -97,10 +102,13 @@ impl Tracer {
     /// The path from this port to a receiver. The topology is kept, so repeating a trace of a whole path costs one
     /// SMP for each switch on it.
     pub fn trace(&mut self, mlid: Lid, receiver: &Port) -> Result<MulticastPath, Finding> {
+        self.trace_lid(mlid, receiver.lid.ok_or_else(|| no_route(&format!("{receiver} has no LID")))?)
+    }
+
+    fn trace_lid(&mut self, mlid: Lid, lid: Lid) -> Result<MulticastPath, Finding> {
         if let Some(refusal) = &self.refusal {
             return Err(refusal.clone());
         }
-        let lid = receiver.lid.ok_or_else(|| no_route(&format!("{receiver} has no LID")))?;
         // A cable or a route may have changed, so a failure forgets them all.
         let hops = self.hops(mlid, lid).inspect_err(|_| self.topology = Topology::default())?;
         Ok(MulticastPath { mlid, hops })
@@ -299,7 +307,7 @@ fn unanswered(route: &[u8], error: &MadError) -> Finding {
 }
 
 /// Names the first switch that does not forward to a receiver, if there is one.
-pub fn gap_finding(path: &MulticastPath, receiver: &Port) -> Option<Finding> {
+pub fn gap_finding(path: &MulticastPath, receiver: &impl Display) -> Option<Finding> {
     let gap = path.first_gap()?;
     Some(Finding::warning(
         "switch_not_forwarding",

@@ -58,7 +58,7 @@ fn node_record() {
                  0000000000000001 0003 0000 0101020300000000002000010000000000200001000000000020000100080000000000a1\
                  00000000 6c65616631";
     let record: NodeRecord = sa::record(&captured(168, reply)).unwrap();
-    assert_eq!(record, NodeRecord { info: LEAF1, description: "leaf1".into() });
+    assert_eq!(record, NodeRecord { lid: Lid(3), info: LEAF1, description: "leaf1".into() });
     assert_eq!(node_record::by_lid(Lid(3)).bytes()[48..58], captured(10, "0000000000000001 0003"));
 }
 

@@ -73,7 +73,7 @@ pub fn describe(adapter: &Adapter, interface: &str, address: IpAddr) -> rdma::Re
     let gigabits = rate.split(' ').next().and_then(|number| number.parse::<f64>().ok());
     Ok(LocalPort {
         port: Port {
-            host: gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            host: host_name(),
             device,
             port: number,
             link_layer: state.link_layer,
@@ -89,6 +89,21 @@ pub fn describe(adapter: &Adapter, interface: &str, address: IpAddr) -> rdma::Re
         pkey,
         sm_lid: state.sm_lid,
         grh_required: state.grh_required,
+    })
+}
+
+pub fn host_name() -> String {
+    gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+pub fn devices() -> Result<Vec<rdma::Device>> {
+    rdma::devices().map_err(|error| match error.errno() {
+        Some(libc::EACCES | libc::EPERM) => {
+            let advice = "Let this user open /dev/infiniband/uverbs*: rdma-core's udev rules give them mode 0666. A \
+                          container needs them passed as devices, not as a volume.";
+            Finding::error("uverbs_no_access", error.to_string(), advice).into()
+        }
+        _ => error.into(),
     })
 }
 
@@ -109,23 +124,57 @@ pub fn port_down(name: &str) -> Finding {
     )
 }
 
-/// The only active port that `bind` matches: an address, an interface, or a device with an optional port.
+pub fn no_address(name: &str) -> Finding {
+    Finding::error(
+        "no_ip_address",
+        format!("{name} is active, but no interface of it is up with an IP address, which RDMA-CM needs to join"),
+        "Give its interface an address and bring it up. On InfiniBand, first `modprobe ib_ipoib`.",
+    )
+}
+
+/// What `--bind` selects: an address, an interface, a device with an optional port, or without it every port.
+pub struct Selection<'a> {
+    bind: Option<&'a str>,
+    by_address: bool,
+    addresses: Vec<HostAddress>,
+}
+
+impl<'a> Selection<'a> {
+    pub fn new(bind: Option<&'a str>) -> Result<Self> {
+        let mut addresses = host_addresses()?;
+        let is_named = |entry: &HostAddress| {
+            bind.is_some_and(|name| name == entry.interface || name.parse() == Ok(entry.address.ip()))
+        };
+        let by_address = addresses.iter().any(is_named);
+        addresses.retain(|entry| !by_address || is_named(entry));
+        Ok(Self { bind, by_address, addresses })
+    }
+
+    /// Whether it selects the port whatever addresses that has.
+    pub fn names_port(&self, device: &str, number: u8) -> bool {
+        !self.by_address && self.bind.is_none_or(|name| name == device || name == format!("{device}:{number}"))
+    }
+
+    pub fn has_carrier(&self, interface: &str) -> bool {
+        self.addresses.iter().any(|entry| entry.interface == interface && entry.link_up)
+    }
+
+    /// The selected ports that have an address.
+    pub fn open(&self, port_space: PortSpace) -> Result<Vec<OpenPort>> {
+        let mut ports = open_all(&self.addresses, port_space)?;
+        ports.retain(|open| self.by_address || self.names_port(&open.local.port.device, open.local.port.port));
+        Ok(ports)
+    }
+}
+
+/// The only active port that `bind` selects.
 pub fn choose(bind: Option<&str>, port_space: PortSpace) -> Result<OpenPort> {
-    let devices = rdma::devices()?;
+    let devices = devices()?;
     if devices.is_empty() {
         return Err(no_device().into());
     }
-    let mut addresses = host_addresses()?;
-    let is_named = |entry: &HostAddress| {
-        bind.is_some_and(|name| name == entry.interface || name.parse() == Ok(entry.address.ip()))
-    };
-    let by_address = addresses.iter().any(is_named);
-    addresses.retain(|entry| !by_address || is_named(entry));
-    let matches = |device: &str, number: usize| {
-        by_address || bind.is_none_or(|name| name == device || name == format!("{device}:{number}"))
-    };
-    let mut ports = open_all(&addresses, port_space)?;
-    ports.retain(|open| matches(&open.local.port.device, open.local.port.port.into()));
+    let selection = Selection::new(bind)?;
+    let ports = selection.open(port_space)?;
     let (mut active, inactive): (Vec<_>, Vec<_>) = ports.into_iter().partition(|open| open.local.active);
     if active.len() > 1 {
         return Err(Stop::Usage(format!(
@@ -140,23 +189,16 @@ pub fn choose(bind: Option<&str>, port_space: PortSpace) -> Result<OpenPort> {
     let numbered = devices
         .iter()
         .flat_map(|device| (1..).zip(&device.ports).map(move |(number, state)| (&device.name, number, state)));
-    let named: Vec<_> = numbered.filter(|(device, number, _)| !by_address && matches(device, *number)).collect();
-    let name_of = |(device, number, _): &(&String, usize, _)| format!("{device}:{number}");
+    let named: Vec<_> = numbered.filter(|(device, number, _)| selection.names_port(device, *number)).collect();
+    let name_of = |(device, number, _): &(&String, u8, _)| format!("{device}:{number}");
     let finding = if let Some(open) = inactive.first() {
         let name = format!("{}:{}", open.local.port.device, open.local.port.port);
         let state = open.adapter.port_state()?;
         inactive_port(&name, &state)
-    } else if let Some(entry) = addresses.iter().find(|entry| by_address && !entry.link_up) {
+    } else if let Some(entry) = selection.addresses.iter().find(|entry| selection.by_address && !entry.link_up) {
         port_down(&entry.interface)
     } else if let Some(port) = named.iter().find(|(_, _, state)| state.active) {
-        Finding::error(
-            "no_ip_address",
-            format!(
-                "{} is active, but no interface of it is up with an IP address, which RDMA-CM needs to join",
-                name_of(port)
-            ),
-            "Give its interface an address and bring it up. On InfiniBand, first `modprobe ib_ipoib`.",
-        )
+        no_address(&name_of(port))
     } else if let Some(port) = named.first() {
         inactive_port(&name_of(port), port.2)
     } else {

@@ -73,7 +73,7 @@ impl Snapshots {
 }
 
 fn serve(inbox: &mpsc::Receiver<Request>, history: &History) {
-    let mut monitor = None;
+    let mut monitor: Option<Monitor> = None;
     let refresh = |monitor: &mut Option<Monitor>| {
         if let Some(reading) = monitor.as_mut().map(Monitor::read) {
             let mut history = history.lock();
@@ -87,7 +87,11 @@ fn serve(inbox: &mpsc::Receiver<Request>, history: &History) {
     loop {
         match inbox.recv_timeout(REFRESH) {
             Ok(Request::Open(local, options, done)) => {
-                monitor = (options.scope != Scope::None).then(|| Monitor::open(&local, options));
+                monitor = monitor.take().filter(|_| options.scope != Scope::None);
+                match &mut monitor {
+                    Some(monitor) => monitor.adjust(&local, options),
+                    None => monitor = (options.scope != Scope::None).then(|| Monitor::open(&local, options)),
+                }
                 refresh(&mut monitor);
                 let _ = done.send(());
             }

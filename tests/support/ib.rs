@@ -217,3 +217,9 @@ pub fn joined_mlids(host: &str) -> Vec<String> {
     let (journal, marker) = (fs::read_to_string(lab_file("journal")).unwrap(), format!(" joined {host} "));
     journal.lines().filter_map(|line| Some(line.split_once(&marker)?.1.split_once(' ')?.0.to_owned())).collect()
 }
+
+/// The packets that a host has dropped for want of a posted receive.
+pub fn out_of_buffer(host: &str) -> u64 {
+    let path = lab_file(&format!("sys/{host}/class/infiniband/sim0/ports/1/hw_counters/out_of_buffer"));
+    stdout_of(on(host, "cat").arg(path)).trim().parse().unwrap()
+}

@@ -14,15 +14,15 @@ use crate::{
         port_counters::{self, Attribute::*},
     },
     model::{
-        Guid, LocalPort, SecretKey,
+        Guid, Lid, LocalPort, SecretKey,
         congestion::{Log, Outcome},
     },
 };
 
-const COUNTERS_PATIENCE: Patience = Patience::new(2, 100);
+const USUAL_PATIENCE: Patience = Patience::new(2, 100);
 /// A node without congestion control may never answer, and that must cost a run less than 100 ms. There is one try,
 /// since a node also meets a wrong key with silence, and each such request may raise a trap.
-const CONGESTION_PATIENCE: Patience = Patience::new(1, 70);
+const FIRST_CONGESTION_PATIENCE: Patience = Patience::new(1, 70);
 /// Counters that have been read before are given up after this many failures in a row.
 const MOST_MISSES: u32 = 3;
 
@@ -46,6 +46,7 @@ pub struct Agent {
     /// Each class has its own address, since a node may redirect one alone.
     performance: Address,
     congestion: Address,
+    lid: Lid,
     port: u8,
     is_switch: bool,
     key: SecretKey,
@@ -56,6 +57,8 @@ pub struct Agent {
     misses_left: BTreeMap<&'static str, u32>,
     /// Set once the congestion control class has met a request with silence.
     silence: Option<Outcome>,
+    /// From then on, silence is a lost packet.
+    key_accepted: bool,
 }
 
 impl Agent {
@@ -79,6 +82,7 @@ impl Agent {
             client,
             performance: address,
             congestion: address,
+            lid: link.to_lid,
             port: link.to_port,
             is_switch: true,
             key,
@@ -86,7 +90,17 @@ impl Agent {
             abandoned: Outcomes::new(),
             misses_left: BTreeMap::new(),
             silence: None,
+            key_accepted: false,
         })
+    }
+
+    /// Keeps addressing the local port after the SM has renumbered it, and says whether it has.
+    pub fn follow_own_lid(&mut self) -> bool {
+        let state = self.client.state().ok().filter(|state| state.lid.0 != 0 && state.lid != self.lid);
+        let Some(state) = state else { return false };
+        let address = Address { gid: self.performance.gid, ..state.services_at(state.lid) };
+        (self.lid, self.performance, self.congestion) = (state.lid, address, address);
+        true
     }
 
     pub fn read(&mut self, settings: bool, log: bool) -> PortReading {
@@ -118,7 +132,7 @@ impl Agent {
     }
 
     fn ask_performance(&mut self, request: &Mad) -> Result<Vec<u8>, Outcome> {
-        self.client.ask(&mut self.performance, request, COUNTERS_PATIENCE).map_err(|error| Outcome::from(&error))
+        self.client.ask(&mut self.performance, request, USUAL_PATIENCE).map_err(|error| Outcome::from(&error))
     }
 
     fn read_counters(&mut self, attribute: port_counters::Attribute, reading: &mut PortReading) -> Result<(), Outcome> {
@@ -145,18 +159,18 @@ impl Agent {
         }
         let port = usize::from(self.port);
         let block = if attribute == Attribute::SwitchPortCongestionSetting { port / cc::PORTS_PER_BLOCK } else { 0 };
-        let reply =
-            match self.client.ask(&mut self.congestion, &attribute.request(block, self.key), CONGESTION_PATIENCE) {
-                Ok(reply) => reply,
-                Err(MadError::TimedOut) => {
-                    // A node that gives its counters, but ignores the first request with a key, has refused that key.
-                    let refused = self.key != SecretKey::default()
-                        && attribute == Attribute::CongestionInfo
-                        && !reading.counters.is_empty();
-                    return Err(*self.silence.insert(if refused { Outcome::Denied } else { Outcome::TimedOut }));
-                }
-                Err(error) => return Err(Outcome::from(&error)),
-            };
+        let patience = if self.key_accepted { USUAL_PATIENCE } else { FIRST_CONGESTION_PATIENCE };
+        let reply = match self.client.ask(&mut self.congestion, &attribute.request(block, self.key), patience) {
+            Ok(reply) => reply,
+            Err(MadError::TimedOut) if !self.key_accepted => {
+                // A node that gives its counters, but ignores the first request with a key, has refused that key.
+                let refused = self.key != SecretKey::default() && !reading.counters.is_empty();
+                return Err(*self.silence.insert(if refused { Outcome::Denied } else { Outcome::TimedOut }));
+            }
+            Err(error) => return Err(Outcome::from(&error)),
+        };
+        // CongestionInfo may be open to anyone, so only a setting shows that the key is right.
+        self.key_accepted |= attribute != Attribute::CongestionInfo;
         let data = attribute.data(&reply);
         let mut keep = |prefix: &str, fields: &[Field], data: &[u8]| {
             let value = |field: &Field| match field.kind {

@@ -71,7 +71,7 @@ struct FacingPort {
 }
 
 pub struct Monitor {
-    read_log: bool,
+    options: Options,
     /// `None` when nothing is to be read.
     sysfs: Option<Sysfs>,
     /// The port's own management agents, on InfiniBand with access to umad.
@@ -86,26 +86,41 @@ pub struct Monitor {
 impl Monitor {
     /// Never fails: what cannot be read shows as an outcome in the snapshot.
     pub fn open(local: &LocalPort, options: Options) -> Self {
-        Self::over(local, &options, || Client::open(&local.port.device, local.port.port).map_err(SaError::from_io))
+        Self::over(local, &options, || connect(local))
     }
 
-    fn over(local: &LocalPort, options: &Options, mut connect: impl FnMut() -> Result<Client, SaError>) -> Self {
-        let wanted = options.scope != Scope::None;
+    /// Reads more or less from now on. What each node has refused is remembered, so no key is tried again.
+    pub fn adjust(&mut self, local: &LocalPort, options: Options) {
+        self.prepare(local, &options, || connect(local));
+    }
+
+    fn over(local: &LocalPort, options: &Options, connect: impl FnMut() -> Result<Client, SaError>) -> Self {
+        let (idle, missing) = (Options::default(), Outcomes::new());
+        let mut monitor = Self { options: idle, sysfs: None, agent: None, facing: None, missing, settings: None };
+        monitor.prepare(local, options, connect);
+        monitor
+    }
+
+    fn prepare(&mut self, local: &LocalPort, options: &Options, mut connect: impl FnMut() -> Result<Client, SaError>) {
+        (self.options, self.settings) = (options.clone(), None);
+        self.missing.clear();
+        self.sysfs = (options.scope != Scope::None).then(|| Sysfs::new(local));
         let infiniband = local.port.link_layer == LinkLayer::Infiniband;
-        let mut missing = Outcomes::new();
-        let agent = (wanted && infiniband).then(|| Agent::of_own_port(connect()?, local, options.keys.cc));
-        let agent = agent.transpose().unwrap_or_else(|error| {
-            missing.extend(agent::attributes(false).map(|name| (name, outcome_of(&error))));
-            None
-        });
-        let facing = (options.scope == Scope::Switch).then(|| {
-            let found = if infiniband { connect().and_then(|client| facing(client, local, options)) } else { Ok(None) };
+        if self.sysfs.is_some() && infiniband && self.agent.is_none() {
+            match connect().and_then(|client| Agent::of_own_port(client, local, options.keys.cc)) {
+                Ok(agent) => self.agent = Some(agent),
+                Err(error) => self.missing.extend(agent::attributes(false).map(|name| (name, outcome_of(&error)))),
+            }
+        }
+        if options.scope == Scope::Switch {
+            let found = match self.facing.take() {
+                None if infiniband => connect().and_then(|client| facing(client, local, options)),
+                known => Ok(known),
+            };
             let outcome = |found: &Option<_>| if found.is_some() { Outcome::Read } else { Outcome::Unsupported };
-            missing.insert(SWITCH_PORT, found.as_ref().map_or_else(outcome_of, outcome));
-            found.ok().flatten()
-        });
-        let sysfs = wanted.then(|| Sysfs::new(local));
-        Self { read_log: options.read_log, sysfs, agent, facing: facing.flatten(), missing, settings: None }
+            self.missing.insert(SWITCH_PORT, found.as_ref().map_or_else(outcome_of, outcome));
+            self.facing = found.ok().flatten();
+        }
     }
 
     /// Reads the counters. Once the first call has learnt what each node has, it sends two MADs to each.
@@ -125,14 +140,15 @@ impl Monitor {
         if let Some(sysfs) = &self.sysfs {
             thread::sleep(sysfs.cache_time());
         }
-        let after = self.read_all(true, self.read_log);
+        let after = self.read_all(true, self.options.read_log);
         let mut readings = after.port.since(&before.port);
         readings.attributes.extend(self.missing.iter().map(|(&name, &outcome)| (name.into(), outcome)));
-        let switch_port = self.facing.as_ref().map(|facing| SwitchPort {
-            switch: facing.switch.clone(),
-            port: facing.port,
-            readings: after.switch.since(&before.switch),
-        });
+        let switch_port =
+            self.facing.as_ref().filter(|_| self.options.scope == Scope::Switch).map(|facing| SwitchPort {
+                switch: facing.switch.clone(),
+                port: facing.port,
+                readings: after.switch.since(&before.switch),
+            });
         let (status, congestion_control) =
             if self.sysfs.is_some() { statuses(&readings) } else { (Outcome::Skipped, Outcome::Skipped) };
         let interval_us = (!readings.counters.is_empty()).then(|| (after.at - before.at).as_micros() as u64);
@@ -142,9 +158,16 @@ impl Monitor {
 
     /// The port and the switch are asked at once, so that two silent nodes cost one timeout.
     fn read_all(&mut self, settings: bool, log: bool) -> Reading {
+        // An SM that gave the port another LID may have given the switch's to some other node.
+        if self.agent.as_mut().is_some_and(Agent::follow_own_lid) && self.facing.take().is_some() {
+            self.missing.insert(SWITCH_PORT, Outcome::Failed);
+        }
+        let wanted = self.options.scope;
         thread::scope(|scope| {
-            let switch = self.facing.as_mut().map(|facing| scope.spawn(move || facing.agent.read(settings, log)));
-            let mut port = self.agent.as_mut().map(|agent| agent.read(settings, log)).unwrap_or_default();
+            let facing = self.facing.as_mut().filter(|_| wanted == Scope::Switch);
+            let switch = facing.map(|facing| scope.spawn(move || facing.agent.read(settings, log)));
+            let agent = self.agent.as_mut().filter(|_| wanted != Scope::None);
+            let mut port = agent.map(|agent| agent.read(settings, log)).unwrap_or_default();
             if let Some(sysfs) = &self.sysfs {
                 sysfs.read_into(&mut port, settings);
             }
@@ -152,6 +175,10 @@ impl Monitor {
             Reading { at: Instant::now(), port, switch: switch.unwrap_or_default() }
         })
     }
+}
+
+fn connect(local: &LocalPort) -> Result<Client, SaError> {
+    Client::open(&local.port.device, local.port.port).map_err(SaError::from_io)
 }
 
 /// Finds the switch port through the SA, which needs neither SMPs nor a key. `None` when the cable ends at a host.

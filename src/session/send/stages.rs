@@ -5,7 +5,10 @@ use std::{collections::HashMap, time::Duration};
 use super::{driver::Driver, results};
 use crate::{
     datapath::{blast::Blast, now},
-    fabric::tree::{Tracer, gap_finding},
+    fabric::tree::{
+        Tracer, gap_finding,
+        unheard::{Unheard, trace_unheard},
+    },
     measure::latency::Sampler,
     model::{Finding, Incident, IncidentKind, Ready},
     protocol::{
@@ -214,12 +217,20 @@ impl Driver<'_> {
         let (local, keys, trace) = (self.station.local.clone(), self.station.setup.keys.clone(), self.options.trace);
         let receivers: Vec<_> =
             self.machine.roster().members().iter().map(|member| member.identity.port.clone()).collect();
+        let vacancies = self.machine.roster().vacancies();
+        let unheard = (!vacancies.is_empty()).then(|| Unheard {
+            mgid: route.gid(),
+            mlid: route.lid(),
+            heard: receivers.iter().map(|port| port.gid).collect(),
+            missing: vacancies.into_iter().flatten().map(String::from).collect(),
+        });
         let traced = async move {
             let trace_all = move || {
                 let mut tracer = Tracer::open(&local, &keys)?;
                 Ok(receivers
                     .into_iter()
                     .map(|receiver| tracer.trace(route.lid(), &receiver).map(|path| Path { receiver, path }))
+                    .chain(unheard.iter().flat_map(|unheard| trace_unheard(&local, &keys, unheard)).map(Err))
                     .collect())
             };
             if trace { unblock(trace_all).await.unwrap_or_else(|finding| vec![Err(finding)]) } else { Vec::new() }

@@ -10,6 +10,9 @@ pub struct Settings {
     /// The partition of the IPoIB interface, which becomes a child such as ib0.8001
     #[arg(long, default_value = "0xffff", value_parser = parse_pkey)]
     pub pkey: u16,
+    /// Show no RDMA device
+    #[arg(long)]
+    pub no_device: bool,
     /// Show no IPoIB interface
     #[arg(long)]
     pub no_ipoib: bool,

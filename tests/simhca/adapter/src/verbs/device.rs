@@ -46,9 +46,9 @@ fn device() -> *mut ibv_device {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> Box<[*mut ibv_device; 2]> {
     if let Some(count) = count {
-        *count = 1;
+        *count = (!SETTINGS.no_device).into();
     }
-    Box::new([device(), std::ptr::null_mut()])
+    Box::new([if SETTINGS.no_device { std::ptr::null_mut() } else { device() }, std::ptr::null_mut()])
 }
 
 #[unsafe(no_mangle)]

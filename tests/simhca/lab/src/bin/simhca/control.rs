@@ -2,8 +2,9 @@
 
 use anyhow::{Context, bail, ensure};
 use simhca::link::Link;
+use simhca::mad;
 use simhca::mapping::Mapping;
-use simhca::message::Request;
+use simhca::message::{Notice, OutgoingMad, Request};
 use simhca::paths::Lab;
 use simhca::settings::parse_hex;
 use simhca::subnet::{FIRST_MLID, Faults, MLIDS, Subnet};
@@ -59,6 +60,12 @@ pub enum Action {
         #[arg(value_parser = parse_hex)]
         mlid: u64,
     },
+    /// Clears an MLID from one switch's table, behind the SM's back
+    Forget {
+        switch: String,
+        #[arg(value_parser = parse_hex)]
+        mlid: u64,
+    },
     /// Joins groups on behalf of many ports
     Storm(crate::storm::Options),
 }
@@ -89,6 +96,10 @@ fn wait_until(what: &str, mut done: impl FnMut() -> anyhow::Result<bool>) -> any
         std::thread::sleep(Duration::from_millis(1).max(start.elapsed() / 50));
     }
     Ok(())
+}
+
+fn table_entry(mlid: u64) -> anyhow::Result<usize> {
+    (mlid as usize).checked_sub(FIRST_MLID.into()).filter(|&entry| entry < MLIDS).context("not an MLID")
 }
 
 impl Controller {
@@ -154,11 +165,33 @@ impl Controller {
         Ok(())
     }
 
+    fn forget(&self, name: &str, mlid: u64) -> anyhow::Result<()> {
+        const MULTICAST_TABLE: u16 = 0x1b;
+        const BLOCK: usize = 32;
+        let (entry, topology) = (table_entry(mlid)?, self.subnet.topology());
+        let Some(node @ Node::Switch(switch)) = topology.find(name) else { bail!("{name} is not a switch") };
+        let lid = (1..FIRST_MLID).find(|&lid| self.subnet.node_at(lid) == Some(node)).context("it has no LID")?;
+        let link = self.open(0)?;
+        for position in 0..=topology.ports(node) / 16 {
+            let mut smp = vec![0; mad::SIZE];
+            mad::put(&mut smp, 0, [1, mad::LID_ROUTED, 1, mad::SET]);
+            mad::put(&mut smp, 16, MULTICAST_TABLE.to_be_bytes());
+            mad::put(&mut smp, 20, (((position << 28) | (entry / BLOCK)) as u32).to_be_bytes());
+            for kept in (entry / BLOCK * BLOCK..).take(BLOCK).filter(|&other| other != entry) {
+                let mask = self.subnet.switches[switch].mft[kept][position].load(SeqCst);
+                mad::put(&mut smp, mad::SMP_DATA + kept % BLOCK * 2, mask.to_be_bytes());
+            }
+            link.send(&Request::Mad(OutgoingMad { qpn: 0, qkey: 0, ..OutgoingMad::to_sa(lid, 0, smp) }))?;
+            ensure!(matches!(link.receive(None)?, Notice::Mad(reply) if reply.status == 0), "{name} did not answer");
+        }
+        Ok(())
+    }
+
     fn print_tree(&self, mlid: u64) -> anyhow::Result<()> {
-        let entry = mlid.checked_sub(FIRST_MLID.into()).filter(|&entry| entry < MLIDS as u64).context("not an MLID")?;
+        let entry = table_entry(mlid)?;
         let topology = self.subnet.topology();
         for (index, switch) in self.subnet.switches[..topology.switches()].iter().enumerate() {
-            let ports = switch.port_list(entry as usize);
+            let ports = switch.port_list(entry);
             if ports != "-" {
                 println!("{} {ports}", topology.name(Node::Switch(index)));
             }
@@ -195,6 +228,7 @@ pub fn run(action: Action) -> anyhow::Result<()> {
             faults.cut_out.store(matches!(direction, Direction::Out | Direction::Both), SeqCst);
         })?,
         Action::Tree { mlid } => lab.print_tree(mlid)?,
+        Action::Forget { switch, mlid } => lab.forget(&switch, mlid)?,
         Action::Storm(options) => crate::storm::run(&lab, &options)?,
     }
     Ok(())
