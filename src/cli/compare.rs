@@ -1,6 +1,59 @@
 //! The flags of `compare`.
 
-use clap::Args;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+use crate::analysis::tolerance::Tolerance;
+
+const EXAMPLES: &str = "Examples:
+  mcast-probe send --repeat 10 --output tonight.jsonl     make the runs
+  mcast-probe compare baseline.jsonl tonight.jsonl        judge them
+  mcast-probe compare good/ tonight/ --tolerance throughput=10%,ready=2ms
+  mcast-probe compare good/ tonight/ --output junit.xml --output comment.md
+
+Exit status: 0 no regression; 1 a regression, or a run or receiver that is missing or failed;
+2 different parameters, or a file that cannot be used; 5 too few runs to tell.";
 
 #[derive(Debug, Args)]
-pub struct CompareArgs {}
+#[command(after_help = EXAMPLES)]
+pub struct CompareArgs {
+    /// The runs that were good: a file of reports, a folder of them, or - for standard input
+    pub baseline: PathBuf,
+    /// The runs to judge, likewise
+    pub current: PathBuf,
+    /// How much worse a metric may get: a percentage, a time, or off. The defaults are loss=0.01% (of the
+    /// messages), throughput=5%, max-rate=5%, latency=10% and tail-latency=25%, and the larger of 10% and 100us for
+    /// ready, join, sa-visible, programmed and leave
+    #[arg(long, value_name = "METRIC=AMOUNT", value_delimiter = ',')]
+    pub tolerance: Vec<Tolerance>,
+    /// Also exit 5 when the runs are too noisy to rule a regression out
+    #[arg(long)]
+    pub strict: bool,
+    /// Accept current runs that are only a part of what one `send --repeat` made
+    #[arg(long)]
+    pub partial: bool,
+    /// [default: by the extension of --output, or text]
+    #[arg(long, value_enum)]
+    pub format: Option<Format>,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    pub json: bool,
+    /// Write the comparison to this file, and its text to standard output; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub output: Vec<PathBuf>,
+}
+
+/// Each alias is the format's file extension.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Format {
+    #[value(alias = "txt")]
+    Text,
+    Json,
+    Html,
+    #[value(alias = "md")]
+    Markdown,
+    #[value(alias = "xml")]
+    Junit,
+    Csv,
+}

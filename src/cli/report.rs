@@ -1,6 +1,44 @@
 //! The flags of `report`.
 
-use clap::Args;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+const EXAMPLES: &str = "Examples:
+  mcast-probe report run.json                          the summary again
+  mcast-probe report nights/ --output trends.html      one page with charts, for every run in a folder
+  mcast-probe report run.json --format markdown        for a pull request
+  mcast-probe report run.json --output junit.xml --output mcast.prom
+  mcast-probe report --schema                          the report's JSON Schema";
 
 #[derive(Debug, Args)]
-pub struct ReportArgs {}
+#[command(after_help = EXAMPLES)]
+pub struct ReportArgs {
+    /// Files of reports, folders of them, or - for standard input
+    #[arg(value_name = "FILE", required_unless_present = "schema")]
+    pub files: Vec<PathBuf>,
+    /// [default: by the extension of --output, or text]
+    #[arg(long, value_enum)]
+    pub format: Option<Format>,
+    /// Write to this file, in one step, and not to standard output; may be repeated
+    #[arg(long, value_name = "FILE")]
+    pub output: Vec<PathBuf>,
+    /// Print the JSON Schema of a report
+    #[arg(long, exclusive = true)]
+    pub schema: bool,
+}
+
+/// Each alias is the format's file extension.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Format {
+    #[value(alias = "txt")]
+    Text,
+    Html,
+    #[value(alias = "md")]
+    Markdown,
+    #[value(alias = "xml")]
+    Junit,
+    Csv,
+    #[value(alias = "prom")]
+    Openmetrics,
+}

@@ -1,1 +1,17 @@
-//! One writer for each format of `report` and `compare`.
+//! Saved reports as other programs and people read them. docs/report.md describes each format.
+
+pub mod csv;
+pub mod figures;
+pub mod html;
+pub mod junit;
+pub mod markdown;
+pub mod openmetrics;
+pub mod setup;
+pub mod tables;
+
+use super::Report;
+
+/// The JSON Schema of one report.
+pub fn schema() -> String {
+    format!("{:#}\n", schemars::schema_for!(Report).as_value())
+}

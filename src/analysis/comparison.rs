@@ -1,0 +1,259 @@
+//! Judges the current runs against the baseline.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{bail, ensure};
+use serde::Serialize;
+
+pub use super::changes::Change;
+use super::{
+    runs::{Runs, Series},
+    shift,
+    tolerance::Tolerance,
+};
+use crate::report::{
+    formats::{
+        figures::{self, Metric, Subject, Unit},
+        setup::Setup,
+    },
+    units,
+};
+
+/// The chance that noise alone makes any row a regression. It leaves room under 1 in 50 for runs that are not quite
+/// independent, and still lets five runs a side decide for one receiver.
+pub const FALSE_ALARM_RISK: f64 = 1.0 / 80.0;
+/// Stands in for a rate of 0, which has no logarithm.
+const LOWEST_RATE: f64 = 1e-3;
+
+pub struct Rules<'a> {
+    pub tolerances: &'a [Tolerance],
+    /// An unclear row counts as too few runs.
+    pub strict: bool,
+    /// Runs may be missing from an invocation of `send`.
+    pub partial: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    pub verdict: Verdict,
+    pub baseline_runs: u64,
+    pub current_runs: u64,
+    /// On each side, for an interval in every row.
+    pub runs_needed: usize,
+    pub false_alarm_risk: f64,
+    pub rows: Vec<Row>,
+    /// Runs and receivers that are missing or failed.
+    pub problems: Vec<String>,
+    pub notes: Vec<String>,
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    TooFewRuns,
+}
+
+/// From worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Judgement {
+    /// The whole interval is worse than the tolerance.
+    Regressed,
+    TooFewRuns,
+    /// The interval holds the tolerance.
+    Unclear,
+    /// The whole interval is better than the baseline, by more than the tolerance.
+    Improved,
+    /// No part of the interval is worse than the tolerance.
+    Ok,
+}
+
+/// Changes and tolerances are in microseconds for times, in percent of the baseline for rates, and in percent of the
+/// messages for loss.
+#[derive(Debug, Serialize)]
+pub struct Row {
+    pub setup: String,
+    pub subject: Subject,
+    pub metric: Metric,
+    pub unit: Unit,
+    pub baseline_runs: usize,
+    pub current_runs: usize,
+    /// Medians.
+    pub baseline: f64,
+    pub current: Option<f64>,
+    pub change: Option<f64>,
+    pub interval: Option<[f64; 2]>,
+    pub tolerance: f64,
+    pub verdict: Judgement,
+}
+
+/// One metric's values on both sides.
+struct Question<'a> {
+    setup: &'a str,
+    key: &'a (Subject, Metric),
+    baseline: &'a [f64],
+    current: &'a [f64],
+}
+
+/// Fails when the two sides are not comparable.
+pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result<Comparison> {
+    if let (0, Some(failure)) = (baseline.count(), baseline.failures.first()) {
+        bail!("no run of the baseline was measured to its end: {}", crate::model::printable(failure));
+    }
+    ensure!(baseline.count() > 0, "no run of the baseline measured a receiver that counts towards its verdict");
+    check_setups(baseline, current)?;
+    let titles = Setup::titles(baseline.series.keys());
+    let (mut problems, mut notes) = (current.failures.clone(), notes(baseline, current));
+    problems.extend(missing_runs(baseline, current).filter(|_| !rules.partial));
+    let mut questions = Vec::new();
+    let mut setups: Vec<_> = baseline.series.iter().collect();
+    setups.sort_by_key(|(setup, _)| setup.size_bytes());
+    for (setup, before) in setups {
+        let title = titles[setup].as_str();
+        let Some(after) = current.series.get(setup) else {
+            problems
+                .push(format!("{title}: the baseline has {}, and none is current", units::plural(before.runs, "run")));
+            continue;
+        };
+        check_attendance(title, before, after, &mut problems, &mut notes);
+        for (key @ (subject, metric), values) in &before.samples {
+            let is_present = *subject == Subject::Group || after.attendance.contains_key(subject);
+            if is_present && !values.is_empty() && !Tolerance::of(*metric, rules.tolerances).is_off() {
+                let current = after.samples.get(key).map_or(&[][..], Vec::as_slice);
+                questions.push(Question { setup: title, key, baseline: values, current });
+            }
+        }
+    }
+
+    // Bonferroni's division holds however the rows depend on one another.
+    let risk = FALSE_ALARM_RISK / questions.len().max(1) as f64;
+    let mut trims = HashMap::new();
+    let answer = |question: &Question| {
+        let sizes = (question.baseline.len(), question.current.len());
+        question.answer(*trims.entry(sizes).or_insert_with(|| shift::trim(sizes.0, sizes.1, risk)), rules)
+    };
+    let rows: Vec<_> = questions.iter().map(answer).collect();
+    let verdict = match rows.iter().map(|row| row.verdict).min() {
+        _ if !problems.is_empty() => Verdict::Fail,
+        Some(Judgement::Regressed) => Verdict::Fail,
+        Some(Judgement::TooFewRuns) => Verdict::TooFewRuns,
+        Some(Judgement::Unclear) if rules.strict => Verdict::TooFewRuns,
+        _ => Verdict::Pass,
+    };
+    Ok(Comparison {
+        verdict,
+        baseline_runs: baseline.count(),
+        current_runs: current.count(),
+        runs_needed: shift::runs_needed(risk),
+        false_alarm_risk: FALSE_ALARM_RISK,
+        rows,
+        problems,
+        notes,
+        changes: baseline.facts.changes_to(&current.facts),
+    })
+}
+
+impl Question<'_> {
+    fn answer(&self, trim: Option<u64>, rules: &Rules) -> Row {
+        let (subject, metric) = self.key.clone();
+        let unit = metric.unit();
+        let (mut before, mut after) = (self.baseline.to_vec(), self.current.to_vec());
+        let (baseline, current) = (figures::median(&mut before).unwrap_or_default(), figures::median(&mut after));
+        let as_ratio = unit == Unit::MessagesPerS;
+        if as_ratio {
+            before.iter_mut().chain(&mut after).for_each(|rate| *rate = rate.max(LOWEST_RATE).ln());
+        }
+        let change = |shift: f64| if as_ratio { shift.exp_m1() * 100.0 } else { shift };
+        let shift = current.map(|_| shift::between(&before, &after, trim));
+        let interval = shift.and_then(|shift| shift.interval).map(|ends| ends.map(change));
+        let tolerance = Tolerance::of(metric, rules.tolerances).allowed(baseline);
+        Row {
+            setup: self.setup.into(),
+            subject,
+            metric,
+            unit,
+            baseline_runs: before.len(),
+            current_runs: after.len(),
+            baseline,
+            current,
+            change: shift.map(|shift| change(shift.estimate)),
+            interval,
+            tolerance,
+            verdict: interval
+                .map_or(Judgement::TooFewRuns, |ends| judge(ends.map(|end| end * unit.worse()), tolerance)),
+        }
+    }
+}
+
+/// `harm` is the interval's ends, with worse as positive.
+fn judge(harm: [f64; 2], tolerance: f64) -> Judgement {
+    // The margin keeps a change of exactly the tolerance inside it, whichever way it was rounded.
+    let limit = tolerance * (1.0 + 1e-9);
+    match (harm[0].min(harm[1]), harm[0].max(harm[1])) {
+        (least, _) if least > limit => Judgement::Regressed,
+        (_, most) if most > limit => Judgement::Unclear,
+        (_, most) if most < -limit => Judgement::Improved,
+        _ => Judgement::Ok,
+    }
+}
+
+/// Every current setup needs a baseline. One that only the baseline has is a missing run when it is another size or
+/// another command, and otherwise a mistake.
+fn check_setups(baseline: &Runs, current: &Runs) -> anyhow::Result<()> {
+    fn nearest<'a>(setup: &Setup, side: &'a Runs) -> Option<&'a Setup> {
+        side.series.keys().min_by_key(|other| (!other.is_same_command(setup), other.differences(setup).len()))
+    }
+    let mut new = current.series.keys().filter(|setup| !baseline.series.contains_key(setup));
+    let gone = baseline.series.keys().filter(|setup| !current.series.contains_key(setup));
+    let mismatch = new.find_map(|after| Some((nearest(after, baseline)?, after))).or_else(|| {
+        gone.filter_map(|before| Some((before, nearest(before, current)?)))
+            .find(|(before, after)| before.is_same_command(after) && !before.differs_only_in_size(after))
+    });
+    let Some((before, after)) = mismatch else { return Ok(()) };
+    let differences = before.differences(after).into_iter().map(|name| {
+        format!("{name} is {} in the baseline and {} in the current runs", before.get(name), after.get(name))
+    });
+    bail!(
+        "the runs were made with different parameters: {}. Repeat them with the same flags, or make a new baseline",
+        differences.collect::<Vec<_>>().join("; ")
+    )
+}
+
+fn missing_runs<'a>(baseline: &'a Runs, current: &'a Runs) -> impl Iterator<Item = String> {
+    current.invocations.iter().filter_map(|(id, (file, planned, seen))| {
+        let found = baseline.invocations.get(id).map_or(seen.len(), |(_, _, others)| seen.union(others).count()) as u64;
+        (found < *planned).then(|| {
+            let missing = units::plural(planned - found, "run");
+            format!("{file} is missing {missing} of the {planned} that send set out to make; --partial allows that")
+        })
+    })
+}
+
+fn check_attendance(title: &str, before: &Series, after: &Series, problems: &mut Vec<String>, notes: &mut Vec<String>) {
+    for (subject, &attended) in &before.attendance {
+        let found = after.attendance.get(subject).copied().unwrap_or(0);
+        // A port that the baseline has only now and then, as with two senders in one folder, may be so again.
+        if found == 0 || found < after.runs && attended >= before.runs {
+            let (absent, runs) = (after.runs - found, units::plural(after.runs, "current run"));
+            problems.push(format!("{title}: {subject} is missing from {absent} of {runs}"));
+        }
+    }
+    let new = after.attendance.keys().filter(|subject| !before.attendance.contains_key(subject));
+    notes.extend(new.map(|subject| format!("{title}: {subject} is new, and has no baseline")));
+}
+
+fn notes(baseline: &Runs, current: &Runs) -> Vec<String> {
+    let counts = BTreeMap::from([
+        ("of the baseline did not pass", baseline.failures.len() as u64),
+        ("only repeated another, and counted once", baseline.copies + current.copies),
+        ("stood on both sides, which hides a change", baseline.ids.intersection(&current.ids).count() as u64),
+    ]);
+    let noted = counts.into_iter().filter(|&(_, count)| count > 0);
+    noted.map(|(what, count)| format!("{} {what}", units::plural(count, "run"))).collect()
+}
+
+#[cfg(test)]
+mod tests;

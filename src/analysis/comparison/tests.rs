@@ -1,0 +1,72 @@
+//! The error rates, by simulation. The seeds are fixed. docs/compare.md quotes what `--nocapture` prints.
+
+use fastrand::Rng;
+
+use super::*;
+use crate::report::{Report, Role, formats::figures::PortName};
+
+/// The logarithm of a run's factor, with a standard deviation near 1.
+type Noise = fn(&mut Rng) -> f64;
+
+fn normal(rng: &mut Rng) -> f64 {
+    (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos()
+}
+
+const NOISES: [(&str, Noise); 4] = [
+    ("normal", normal),
+    ("skewed", |rng| (1.0 - rng.f64()).ln()),
+    ("two modes", |rng| if rng.bool() { 1.0 } else { -1.0 } + 0.1 * normal(rng)),
+    ("outliers", |rng| normal(rng) * if rng.f64() < 0.05 { 10.0 } else { 1.0 }),
+];
+
+/// Ten runs with 5% of noise, in which the first receiver's throughput is multiplied by `factor`.
+fn side(rng: &mut Rng, noise: Noise, receivers: usize, factor: f64) -> Runs {
+    let mut series = Series { runs: 10, ..Series::default() };
+    for receiver in 0..receivers {
+        let subject = Subject::Receiver(PortName { host: receiver.to_string(), device: String::new(), port: 1 });
+        for metric in [Metric::Loss, Metric::Ready, Metric::Throughput] {
+            let level = if receiver == 0 && metric == Metric::Throughput { 50.0 * factor } else { 50.0 };
+            let values = (0..10).map(|_| level * (0.05 * noise(rng)).exp()).collect();
+            series.samples.insert((subject.clone(), metric), values);
+        }
+        series.attendance.insert(subject, 10);
+    }
+    Runs { series: [(Setup::of(&Report::new(Role::Send)), series)].into(), ..Runs::default() }
+}
+
+fn failing_share(trials: u32, noise: Noise, receivers: usize, factor: f64, tolerances: &[Tolerance]) -> f64 {
+    let (rng, rules) = (&mut Rng::with_seed(1), Rules { tolerances, strict: false, partial: false });
+    let failed = (0..trials).filter(|_| {
+        let (baseline, current) = (side(rng, noise, receivers, 1.0), side(rng, noise, receivers, factor));
+        compare(&baseline, &current, &rules).unwrap().verdict == Verdict::Fail
+    });
+    failed.count() as f64 / f64::from(trials)
+}
+
+#[test]
+fn false_alarms_stay_under_one_in_fifty_with_no_tolerance_and_many_receivers() {
+    let none = ["loss=0", "ready=0", "throughput=0"].map(|text| text.parse().unwrap());
+    for (receivers, trials) in [(1, 2000), (16, 500)] {
+        let shares = NOISES.map(|(name, noise)| (name, failing_share(trials, noise, receivers, 1.0, &none)));
+        let mean = shares.iter().map(|share| share.1).sum::<f64>() / 4.0;
+        println!("{receivers} receivers: false alarms {mean:.4} {shares:?}");
+        assert!(mean > 0.002 && mean < 0.02, "{shares:?}");
+    }
+}
+
+#[test]
+fn a_fifth_less_throughput_is_caught() {
+    for (receivers, least) in [(1, 0.99), (16, 0.9)] {
+        let shares = NOISES.map(|(name, noise)| (name, failing_share(200, noise, receivers, 0.8, &[])));
+        println!("{receivers} receivers: caught {shares:?}");
+        assert!(shares[0].1 >= least, "{shares:?}");
+    }
+}
+
+#[test]
+fn a_change_of_exactly_the_tolerance_is_inside_it() {
+    let one_message_in_ten_thousand = 0.03 - 0.02;
+    assert_eq!(judge([one_message_in_ten_thousand, 0.1 * 0.1], 0.01), Judgement::Ok);
+    assert_eq!(judge([0.0, 0.011], 0.01), Judgement::Unclear);
+    assert_eq!(judge([0.012, 0.011], 0.01), Judgement::Regressed);
+}

@@ -1,0 +1,45 @@
+//! Where `report` and `compare` write, and in which formats.
+
+use std::{
+    fs,
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use anyhow::{Context, ensure};
+use clap::ValueEnum;
+
+use crate::{analysis::read, commands::report_file::ReportFile};
+
+pub struct Destinations<Format>(Vec<(Format, ReportFile)>);
+
+impl<Format: ValueEnum + Copy> Destinations<Format> {
+    /// Checks every file before any is written. Without `format`, each file's extension names its own.
+    pub fn prepare(paths: &[PathBuf], format: Option<Format>, inputs: &[PathBuf]) -> anyhow::Result<Self> {
+        let prepare = |path: &PathBuf| {
+            let is_input = fs::canonicalize(path).is_ok_and(|target| {
+                target.is_file()
+                    && inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target))
+            });
+            ensure!(!is_input, "{} is among the files to read, so it is not overwritten", read::name(path));
+            let format = format.or_else(|| Format::from_str(path.extension()?.to_str()?, true).ok());
+            let format =
+                format.with_context(|| format!("the name {} tells no format; give --format", read::name(path)))?;
+            Ok((format, ReportFile::prepare(path)?))
+        };
+        paths.iter().map(prepare).collect::<anyhow::Result<_>>().map(Self)
+    }
+
+    pub fn write(self, render: impl Fn(Format) -> String) -> anyhow::Result<()> {
+        self.0.into_iter().try_for_each(|(format, mut file)| file.write(&render(format)))
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> anyhow::Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
