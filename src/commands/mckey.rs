@@ -1,9 +1,96 @@
-//! `mcast-probe mckey`.
+//! `mcast-probe mckey`. Standard output holds mckey's lines only; all else goes to standard error.
 
-use std::process::ExitCode;
+use std::{
+    cell::OnceCell,
+    io::{self, ErrorKind, Write},
+    process::ExitCode,
+};
 
-use crate::cli::mckey::MckeyArgs;
+use crate::{
+    cli::mckey::MckeyArgs,
+    model::{Finding, printable},
+    session::{
+        self, Stop,
+        interrupt::Interrupt,
+        mckey::{Console, Options},
+    },
+};
 
-pub fn run(_: &MckeyArgs) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("mckey is not built yet")
+const MESSAGES_MISSING: i32 = 1;
+/// What mckey returns for the errors that it does not hide. The shell sees 255.
+const FAILED: i32 = -1;
+
+#[derive(Default)]
+struct Streams {
+    write_error: OnceCell<io::Error>,
+}
+
+impl Streams {
+    fn note(&self, text: &str) {
+        // After a hang-up there is nowhere to write.
+        let _ = writeln!(io::stderr(), "mckey: {text}");
+    }
+}
+
+impl Console for Streams {
+    fn line(&self, text: &str) {
+        // A reader that has found its line and gone, such as `grep -m1`, must not end the test.
+        if let Some(error) = writeln!(io::stdout(), "{text}").err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
+            let _ = self.write_error.set(error);
+        }
+    }
+
+    fn finding(&self, finding: &Finding) {
+        self.note(&printable(&format!("{}. {}", finding.message, finding.advice)));
+    }
+}
+
+pub fn run(args: &MckeyArgs) -> anyhow::Result<ExitCode> {
+    let options = Options {
+        group: args.group(),
+        bind: args.bind.filter(|address| !address.is_unspecified()),
+        port_space: args.port_space,
+        send: args.send,
+        qps: args.qps,
+        count: if args.size == 0 { 0 } else { args.count },
+        bytes: if args.count == 0 { 0 } else { args.size.try_into().unwrap_or(usize::MAX) },
+        send_only: args.send_only,
+        block_loopback: args.no_loopback,
+        pause: args.pause,
+        timeout: args.timeout,
+        quiet_time: args.quiet_time,
+    };
+    let streams = Streams::default();
+    if !args.operands.is_empty() {
+        streams.note(&format!("ignoring {}, which belongs to no flag", printable(&args.operands.join(" "))));
+    }
+    streams.line(if args.send { "mckey: starting client" } else { "mckey: starting server" });
+    streams.line("mckey: joining");
+    let (outcome, signal) = session::block_on(async {
+        let mut interrupt = Interrupt::listen()?;
+        io::Result::Ok((session::mckey::run(&options, &mut interrupt, &streams).await, interrupt.signal()))
+    })??;
+    let status = match outcome {
+        Ok(()) => 0,
+        Err(Stop::Interrupted) => signal.map_or(FAILED, |signal| 128 + signal),
+        Err(Stop::NotReady(finding)) => {
+            streams.finding(&finding);
+            MESSAGES_MISSING
+        }
+        Err(Stop::Fault(finding)) => {
+            streams.finding(&finding);
+            FAILED
+        }
+        Err(Stop::Usage(message)) => {
+            streams.note(&message);
+            FAILED
+        }
+    };
+    streams.line("test complete");
+    streams.line(&format!("return status {status}"));
+    if let Some(error) = streams.write_error.get() {
+        streams.note(&format!("cannot write to standard output: {error}"));
+        return Ok(ExitCode::from(FAILED as u8));
+    }
+    Ok(ExitCode::from(status as u8))
 }

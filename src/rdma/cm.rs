@@ -41,6 +41,10 @@ pub enum CmEvent {
     Other,
 }
 
+/// How long the kernel may take over a route, and how much longer its answer is awaited.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(2);
+const ANSWER_GRACE: Duration = Duration::from_secs(1);
+
 impl EventChannel {
     pub fn open() -> Result<Arc<Self>> {
         // SAFETY: the call has no preconditions.
@@ -49,33 +53,40 @@ impl EventChannel {
         Ok(Arc::new(channel))
     }
 
-    /// The next event, if one is waiting. It is acknowledged at once, so that leaving never blocks.
+    /// The next event, if one is waiting.
     pub fn next_event(&self) -> Result<Option<CmEvent>> {
+        self.read_event(|event| {
+            // SAFETY: identifiers of UD port spaces fill `param.ud`.
+            let datagram = unsafe { event.param.ud };
+            let token = datagram.private_data.addr();
+            match event.event {
+                rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_JOIN => {
+                    CmEvent::Joined { token, route: Route::new(datagram.ah_attr, QKey(datagram.qkey)) }
+                }
+                rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_ERROR => CmEvent::Failed { token, errno: event.status.abs() },
+                rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::DeviceRemoved,
+                _ => CmEvent::Other,
+            }
+        })
+    }
+
+    /// The event is acknowledged at once, so that leaving never blocks.
+    fn read_event<T>(&self, read: impl FnOnce(&rdma_cm_event) -> T) -> Result<Option<T>> {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live and `raw` is writable.
         if unsafe { rdma_get_cm_event(self.0.as_ptr(), &mut raw) } != 0 {
             let error = Error::last("read a connection manager event");
             return if error.errno() == Some(libc::EAGAIN) { Ok(None) } else { Err(error) };
         }
-        // SAFETY: the event is ours until it is acknowledged, and identifiers of UD port spaces fill `param.ud`.
+        // SAFETY: the event is ours until it is acknowledged.
         unsafe {
-            let datagram = (*raw).param.ud;
-            let token = datagram.private_data.addr();
-            let event = match (*raw).event {
-                rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_JOIN => {
-                    CmEvent::Joined { token, route: Route::new(datagram.ah_attr, QKey(datagram.qkey)) }
-                }
-                rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_ERROR => {
-                    CmEvent::Failed { token, errno: (*raw).status.abs() }
-                }
-                rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::DeviceRemoved,
-                _ => CmEvent::Other,
-            };
+            let event = read(&*raw);
             rdma_ack_cm_event(raw);
             Ok(Some(event))
         }
     }
 }
+
 
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -128,9 +139,8 @@ unsafe impl Send for CmId {}
 unsafe impl Sync for CmId {}
 
 impl CmId {
-    /// Fails with ENODEV when the address belongs to no RDMA port.
-    pub fn bind(channel: &Arc<EventChannel>, port_space: PortSpace, address: SocketAddr) -> Result<Self> {
-        const OPERATION: &str = "bind to the port's address";
+    fn create(channel: &Arc<EventChannel>, port_space: PortSpace) -> Result<Self> {
+        const OPERATION: &str = "create a connection manager identifier";
         let port_space = match port_space {
             PortSpace::Udp => rdma_port_space::RDMA_PS_UDP,
             PortSpace::Ipoib => rdma_port_space::RDMA_PS_IPOIB,
@@ -138,10 +148,16 @@ impl CmId {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel is live and `raw` is writable.
         check(OPERATION, unsafe { rdma_create_id(channel.0.as_ptr(), &mut raw, ptr::null_mut(), port_space) })?;
-        let id = Self { raw: created(OPERATION, raw)?, joined: Vec::new(), channel: channel.clone() };
+        Ok(Self { raw: created(OPERATION, raw)?, joined: Vec::new(), channel: channel.clone() })
+    }
+
+    /// Fails with ENODEV when the address belongs to no RDMA port.
+    pub fn bind(channel: &Arc<EventChannel>, port_space: PortSpace, address: SocketAddr) -> Result<Self> {
+        const OPERATION: &str = "bind to the port's address";
+        let id = Self::create(channel, port_space)?;
         let address = SockaddrStorage::from(address);
         // SAFETY: the identifier is live, and the call only reads the address.
-        check(OPERATION, unsafe { rdma_bind_addr(raw, address.as_ptr().cast_mut()) })?;
+        check(OPERATION, unsafe { rdma_bind_addr(id.raw(), address.as_ptr().cast_mut()) })?;
         // A loopback or wildcard address binds without choosing a device.
         if id.context().is_null() { Err(Error::Call { operation: OPERATION, errno: libc::ENODEV }) } else { Ok(id) }
     }
@@ -165,14 +181,34 @@ impl CmId {
         Ok(())
     }
 
+    /// The local address from which the routing table reaches `target`. Fails with ENODEV when that is no RDMA port's.
+    pub fn source_towards(target: IpAddr, port_space: PortSpace) -> Result<IpAddr> {
+        let id = Self::create(&EventChannel::open()?, port_space)?;
+        id.resolve(target, ROUTE_TIMEOUT)?;
+        // SAFETY: the identifier is live, and librdmacm filled its source address before it gave the event.
+        let source = unsafe { SockaddrStorage::from_raw((&raw const (*id.raw()).route.addr.src_addr_union).cast(), None) };
+        let ip = |source: SockaddrStorage| {
+            source.as_sockaddr_in().map(|v4| v4.ip().into()).or(source.as_sockaddr_in6().map(|v6| v6.ip().into()))
+        };
+        source.and_then(ip).ok_or(Error::Call { operation: "find a route", errno: libc::EADDRNOTAVAIL })
+    }
+
     /// Resolves an address for the sake of the kernel's neighbour table, and waits for the outcome, whatever it is.
     pub(super) fn look_up(self, address: IpAddr, timeout: Duration) {
+        let _ = self.resolve(address, timeout);
+    }
+
+    /// Blocks until the kernel answers. The identifier must have its channel to itself.
+    fn resolve(&self, address: IpAddr, timeout: Duration) -> Result<()> {
+        const OPERATION: &str = "find a route";
         let address = SockaddrStorage::from(SocketAddr::new(address, 0));
         let timeout_ms = timeout.as_millis() as i32;
         // SAFETY: the identifier is live, and the call only reads the address.
-        if unsafe { rdma_resolve_addr(self.raw(), ptr::null_mut(), address.as_ptr().cast_mut(), timeout_ms) } == 0 {
-            let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], 1000u16);
-        }
+        check(OPERATION, unsafe { rdma_resolve_addr(self.raw(), ptr::null_mut(), address.as_ptr().cast_mut(), timeout_ms) })?;
+        let patience_ms = (timeout + ANSWER_GRACE).as_millis() as u16;
+        // Whatever ends the wait, the channel then has the answer or has none.
+        let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], patience_ms);
+        check(OPERATION, self.channel.read_event(|event| event.status.abs())?.unwrap_or(libc::ETIMEDOUT))
     }
 
     pub(super) fn raw(&self) -> *mut rdma_cm_id {

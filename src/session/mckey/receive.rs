@@ -1,0 +1,125 @@
+//! The receiver: counts what arrives on every QP, from the join on, until each has its share or the group falls silent.
+
+use std::{future::poll_fn, task::Poll, thread, time::Duration};
+
+use super::{TURN, Test};
+use crate::{
+    datapath::now,
+    model::Finding,
+    rdma::{self, Attachment, CountingRing, Wakeup},
+    session::{Result, Stop, interrupt::Interrupt, seconds},
+};
+
+/// How long the loop keeps polling after data. An interrupt costs about as much.
+const SPIN: Duration = Duration::from_micros(50);
+
+struct Counter {
+    _attachment: Option<Attachment>,
+    wakeup: Wakeup,
+    ring: CountingRing,
+    missing: u64,
+    /// Counted messages whose size was not the expected one.
+    odd: u64,
+}
+
+pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<CountingRing>) -> Result<()> {
+    let options = test.options;
+    if options.send_only {
+        let finding = Finding::warning("send_only_receiver", "a send-only member receives nothing", "Add -s, or leave out -o.");
+        test.console.finding(&finding);
+    }
+    let mut counters = Vec::new();
+    for (ring, group) in rings.into_iter().zip(&test.membership.groups) {
+        let attachment = (!options.send_only).then(|| ring.ring().queue_pair().attach(group.route)).transpose()?;
+        let wakeup = rdma::wakeup(ring.ring())?;
+        counters.push(Counter { _attachment: attachment, wakeup, ring, missing: options.count, odd: 0 });
+    }
+    let transfer = async {
+        tokio::try_join!(test.pause(Some("receiving data transfers")), count(test, &mut counters)).map(drop)
+    };
+    let outcome = test.perform(interrupt, transfer).await;
+
+    let odd: u64 = counters.iter().map(|counter| counter.odd).sum();
+    if odd > 0 {
+        let message = format!("{odd} of the messages counted were not {} bytes long", options.bytes);
+        let advice = "Either the sender has another -S, or another program uses the group.";
+        test.console.finding(&Finding::warning("other_size", message, advice));
+    }
+    for (number, counter) in (1..).zip(&counters).filter(|(_, counter)| counter.missing > 0) {
+        let place = if options.qps > 1 { format!(" on QP {number} of {}", options.qps) } else { String::new() };
+        let message = format!("received {} of {} messages{place}", options.count - counter.missing, options.count);
+        test.console.finding(&Finding::info("messages_lost", message, format!("Missing: {}.", counter.missing)));
+    }
+    outcome
+}
+
+async fn count(test: &Test<'_>, counters: &mut [Counter]) -> Result<()> {
+    let options = test.options;
+    let pause_ends = now() + options.pause;
+    let (mut last_arrival, mut turn_ends, mut armed) = (None, now() + TURN, false);
+    let mut waiting: Vec<_> = counters.iter_mut().collect();
+    loop {
+        let mut arrived = false;
+        for counter in &mut waiting {
+            arrived |= counter.take(options.bytes)?;
+        }
+        waiting.retain(|counter| counter.missing > 0);
+        let time = now();
+        if waiting.is_empty() {
+            return Ok(());
+        } else if arrived {
+            last_arrival = Some(time);
+        } else if last_arrival.is_some_and(|last| time < last + SPIN) {
+            thread::yield_now();
+        } else if armed {
+            armed = false;
+            let (since, patience) = last_arrival.map_or((pause_ends, options.timeout), |last| (last, options.quiet_time));
+            let left = (since.max(pause_ends) + patience).saturating_sub(time);
+            if left.is_zero() {
+                test.check_port()?;
+                return Err(silence(patience, last_arrival.is_some()));
+            }
+            // Either way, the queues are polled again before the time is judged.
+            let _ = tokio::time::timeout(left, any_completion(&waiting)).await;
+        } else {
+            waiting.iter().try_for_each(|counter| counter.ring.ring().arm())?;
+            armed = true;
+        }
+        if time >= turn_ends {
+            tokio::task::yield_now().await;
+            turn_ends = now() + TURN;
+        }
+    }
+}
+
+impl Counter {
+    /// Counts one batch, and says whether there was any.
+    #[inline]
+    fn take(&mut self, expected_bytes: usize) -> rdma::Result<bool> {
+        let lengths = self.ring.poll()?;
+        let wanted = self.missing.min(lengths.len() as u64);
+        self.odd += lengths.take(wanted as usize).filter(|&bytes| bytes != expected_bytes).count() as u64;
+        self.missing -= wanted;
+        Ok(wanted > 0)
+    }
+}
+
+async fn any_completion(counters: &[&mut Counter]) {
+    poll_fn(|context| {
+        let mut woken = Poll::Pending;
+        for counter in counters {
+            if let Poll::Ready(ready) = counter.wakeup.poll_read_ready(context) {
+                woken = Poll::Ready(());
+                ready.into_iter().for_each(|mut ready| ready.clear_ready());
+            }
+        }
+        woken
+    })
+    .await;
+}
+
+fn silence(patience: Duration, after_data: bool) -> Stop {
+    let (what, flag) = if after_data { ("nothing more", "--quiet-time") } else { ("nothing", "--timeout") };
+    let advice = format!("`mcast-probe recv` and `mcast-probe send` can tell why; {flag} waits longer.");
+    Stop::NotReady(Finding::error("messages_lost", format!("{what} came for {}", seconds(patience)), advice))
+}
