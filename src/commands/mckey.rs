@@ -35,7 +35,9 @@ impl Streams {
 impl Console for Streams {
     fn line(&self, text: &str) {
         // A reader that has found its line and gone, such as `grep -m1`, must not end the test.
-        if let Some(error) = writeln!(io::stdout(), "{text}").err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
+        if let Some(error) =
+            writeln!(io::stdout(), "{text}").err().filter(|error| error.kind() != ErrorKind::BrokenPipe)
+        {
             let _ = self.write_error.set(error);
         }
     }
@@ -73,7 +75,7 @@ pub fn run(args: &MckeyArgs) -> anyhow::Result<ExitCode> {
     let status = match outcome {
         Ok(()) => 0,
         Err(Stop::Interrupted) => signal.map_or(FAILED, |signal| 128 + signal),
-        Err(Stop::NotReady(finding)) => {
+        Err(Stop::NotReady(finding) | Stop::Failed(finding)) => {
             streams.finding(&finding);
             MESSAGES_MISSING
         }

@@ -63,7 +63,9 @@ impl EventChannel {
                 rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_JOIN => {
                     CmEvent::Joined { token, route: Route::new(datagram.ah_attr, QKey(datagram.qkey)) }
                 }
-                rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_ERROR => CmEvent::Failed { token, errno: event.status.abs() },
+                rdma_cm_event_type::RDMA_CM_EVENT_MULTICAST_ERROR => {
+                    CmEvent::Failed { token, errno: event.status.abs() }
+                }
                 rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::DeviceRemoved,
                 _ => CmEvent::Other,
             }
@@ -86,7 +88,6 @@ impl EventChannel {
         }
     }
 }
-
 
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -186,7 +187,8 @@ impl CmId {
         let id = Self::create(&EventChannel::open()?, port_space)?;
         id.resolve(target, ROUTE_TIMEOUT)?;
         // SAFETY: the identifier is live, and librdmacm filled its source address before it gave the event.
-        let source = unsafe { SockaddrStorage::from_raw((&raw const (*id.raw()).route.addr.src_addr_union).cast(), None) };
+        let source =
+            unsafe { SockaddrStorage::from_raw((&raw const (*id.raw()).route.addr.src_addr_union).cast(), None) };
         let ip = |source: SockaddrStorage| {
             source.as_sockaddr_in().map(|v4| v4.ip().into()).or(source.as_sockaddr_in6().map(|v6| v6.ip().into()))
         };
@@ -204,7 +206,9 @@ impl CmId {
         let address = SockaddrStorage::from(SocketAddr::new(address, 0));
         let timeout_ms = timeout.as_millis() as i32;
         // SAFETY: the identifier is live, and the call only reads the address.
-        check(OPERATION, unsafe { rdma_resolve_addr(self.raw(), ptr::null_mut(), address.as_ptr().cast_mut(), timeout_ms) })?;
+        check(OPERATION, unsafe {
+            rdma_resolve_addr(self.raw(), ptr::null_mut(), address.as_ptr().cast_mut(), timeout_ms)
+        })?;
         let patience_ms = (timeout + ANSWER_GRACE).as_millis() as u16;
         // Whatever ends the wait, the channel then has the answer or has none.
         let _ = poll(&mut [PollFd::new(self.channel.as_fd(), PollFlags::POLLIN)], patience_ms);

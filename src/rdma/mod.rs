@@ -20,7 +20,7 @@ pub use cm::{CmEvent, CmId, EventChannel};
 pub use device::{Device, Limits, PortState, devices};
 use nix::errno::Errno;
 pub use queue_pair::{Attachment, QueuePair, Shape};
-pub use recv_ring::{Datagram, RecvRing};
+pub use recv_ring::{CountingRing, Datagram, RecvRing};
 pub use send_ring::SendRing;
 pub use wakeup::{Wakeup, wakeup};
 

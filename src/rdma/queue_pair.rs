@@ -5,7 +5,7 @@ use std::{mem::zeroed, sync::Arc};
 use rdma_sys::*;
 
 use super::{
-    Adapter, CmId, GRH_BYTES, RecvRing, Result, Route, SendRing, check,
+    Adapter, CmId, CountingRing, GRH_BYTES, RecvRing, Result, Route, SendRing, check,
     completion::CompletionQueue,
     memory::{CACHE_LINE, Slots},
 };
@@ -49,9 +49,18 @@ unsafe impl Sync for QueuePair {}
 impl QueuePair {
     /// Makes a queue pair that is ready to send, with every receive posted, and attached to nothing.
     pub fn open(adapter: &Arc<Adapter>, shape: Shape) -> Result<(SendRing, RecvRing)> {
+        Self::with_buffers(adapter, shape, shape.recv_depth)
+    }
+
+    /// The same with one buffer for all receives, so that the deepest queue fits any memlock limit.
+    pub fn open_counting(adapter: &Arc<Adapter>, shape: Shape) -> Result<(SendRing, CountingRing)> {
+        Self::with_buffers(adapter, shape, 1).map(|(sends, receives)| (sends, CountingRing::new(receives)))
+    }
+
+    fn with_buffers(adapter: &Arc<Adapter>, shape: Shape, recv_buffers: usize) -> Result<(SendRing, RecvRing)> {
         let recv_depth = shape.recv_depth.max(1);
         let send_slots = Slots::register(adapter, shape.send_depth, shape.send_bytes)?;
-        let recv_slots = Slots::register(adapter, shape.recv_depth, CACHE_LINE + shape.recv_bytes)?;
+        let recv_slots = Slots::register(adapter, recv_buffers, CACHE_LINE + shape.recv_bytes)?;
         let send_queue = CompletionQueue::new(adapter, shape.send_depth)?;
         let recv_queue = CompletionQueue::new(adapter, recv_depth)?;
         let id = adapter.bind_silent()?;
@@ -83,7 +92,7 @@ impl QueuePair {
             _ => create(0),
         }?;
         let pair = Arc::new(Self { id, send_queue, recv_queue, send_slots, recv_slots, inline_bytes });
-        Ok((SendRing::new(pair.clone(), shape), RecvRing::new(pair, shape)?))
+        Ok((SendRing::new(pair.clone(), shape), RecvRing::new(pair, shape, recv_buffers)?))
     }
 
     pub fn number(&self) -> Qpn {

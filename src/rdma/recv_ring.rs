@@ -35,8 +35,13 @@ pub struct Datagram(ibv_wc);
 
 impl Datagram {
     #[inline]
+    fn payload_bytes(&self) -> usize {
+        (self.0.byte_len as usize).saturating_sub(GRH_BYTES)
+    }
+
+    #[inline]
     pub fn payload(&self) -> &[u8] {
-        let bytes = (self.0.byte_len as usize).saturating_sub(GRH_BYTES);
+        let bytes = self.payload_bytes();
         // SAFETY: `wr_id` is the buffer's address, a successful receive fits its buffer, and the buffer is
         // reposted only by the next poll, which ends this borrow.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.0.wr_id as usize + GRH_BYTES), bytes) }
@@ -57,10 +62,11 @@ impl Datagram {
 }
 
 impl RecvRing {
-    pub(super) fn new(pair: Arc<QueuePair>, shape: Shape) -> Result<Self> {
+    pub(super) fn new(pair: Arc<QueuePair>, shape: Shape, buffers: usize) -> Result<Self> {
         let depth = shape.recv_depth;
         let bytes = GRH_BYTES + shape.recv_bytes;
-        let mut entries: Box<[_]> = (0..depth).map(|index| pair.recv_slots.entry(index, RECV_OFFSET, bytes)).collect();
+        let mut entries: Box<[_]> =
+            (0..depth).map(|index| pair.recv_slots.entry(index % buffers, RECV_OFFSET, bytes)).collect();
         let request =
             |entry: &mut ibv_sge| ibv_recv_wr { wr_id: entry.addr, next: ptr::null_mut(), sg_list: entry, num_sge: 1 };
         let mut requests: Box<[_]> = entries.iter_mut().map(request).collect();
@@ -128,5 +134,25 @@ impl AsFd for RecvRing {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the queue pair keeps the descriptor open.
         unsafe { BorrowedFd::borrow_raw(self.pair.recv_queue.descriptor()) }
+    }
+}
+
+/// A ring whose receives overwrite one another, so that only their lengths can be read.
+pub struct CountingRing(RecvRing);
+
+impl CountingRing {
+    pub(super) fn new(ring: RecvRing) -> Self {
+        Self(ring)
+    }
+
+    /// For everything but polling.
+    pub fn ring(&self) -> &RecvRing {
+        &self.0
+    }
+
+    /// The payload lengths of the next batch.
+    #[inline]
+    pub fn poll(&mut self) -> Result<impl ExactSizeIterator<Item = usize>> {
+        Ok(self.0.poll()?.iter().map(Datagram::payload_bytes))
     }
 }

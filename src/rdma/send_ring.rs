@@ -89,6 +89,14 @@ impl SendRing {
         Ok(())
     }
 
+    /// Makes every later send carry this immediate value.
+    pub fn set_immediate(&mut self, value: u32) {
+        for request in &mut self.requests {
+            request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
+            request.imm_data_invalidated_rkey_union.imm_data = value.to_be();
+        }
+    }
+
     /// Writes `message` into every slot, so that later sends need only change its header.
     pub fn fill(&mut self, message: &[u8]) {
         assert!(self.in_flight() == 0 && message.len() <= self.capacity_bytes);

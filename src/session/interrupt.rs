@@ -1,6 +1,6 @@
 //! SIGINT, SIGTERM and SIGHUP.
 
-use std::io;
+use std::{fs, io};
 
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -16,7 +16,8 @@ pub struct Interrupt(watch::Receiver<Option<i32>>);
 impl Interrupt {
     pub fn listen() -> io::Result<Self> {
         let (sender, receiver) = watch::channel(None);
-        for kind in [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()] {
+        let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
+        for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
             let (mut signals, sender) = (signal(kind)?, sender.clone());
             tokio::spawn(async move {
                 while signals.recv().await.is_some() {
@@ -52,4 +53,11 @@ impl Interrupt {
             result = work => result,
         }
     }
+}
+
+/// Under `nohup`, a handler would undo what the user asked for. SIGHUP is the lowest bit of the mask in proc(5).
+fn is_hangup_ignored() -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask & 1 == 1)
 }

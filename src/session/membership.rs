@@ -89,12 +89,25 @@ pub struct Membership {
 
 impl Membership {
     pub async fn join(station: &Station, names: &[GroupName], send_only: bool) -> Result<Self> {
+        Self::join_noting(station, names, send_only, drop).await
+    }
+
+    /// `refused` gets the kernel's errno for a refusal, before its reason is worked out.
+    pub async fn join_noting(
+        station: &Station,
+        names: &[GroupName],
+        send_only: bool,
+        refused: impl FnOnce(i32),
+    ) -> Result<Self> {
         let channel = EventChannel::open()?;
         let id = station.adapter.bind(&channel)?;
         let mut membership = Self { wakeup: rdma::wakeup(&channel)?, channel, id, groups: Vec::new(), asked_at: now() };
         match membership.join_all(names, send_only).await? {
             None => Ok(membership),
-            Some((index, errno)) => Err(explain(station, names[index], send_only, errno).await.into()),
+            Some((index, errno)) => {
+                refused(errno);
+                Err(explain(station, names[index], send_only, errno).await.into())
+            }
         }
     }
 
@@ -123,7 +136,7 @@ impl Membership {
     }
 
     /// The next join or refusal.
-    async fn next_event(&self) -> Result<CmEvent> {
+    pub async fn next_event(&self) -> Result<CmEvent> {
         loop {
             let mut ready = self.wakeup.readable().await?;
             match self.channel.next_event()? {

@@ -74,7 +74,7 @@ impl Check {
 
     pub fn stopped(name: &str, stop: Stop) -> Self {
         let finding = match stop {
-            Stop::Fault(finding) | Stop::NotReady(finding) => finding,
+            Stop::Fault(finding) | Stop::NotReady(finding) | Stop::Failed(finding) => finding,
             Stop::Usage(message) => Finding::error("wrong_usage", message, "See `mcast-probe doctor --help`."),
             Stop::Interrupted => {
                 Finding::error("interrupted", "stopped by a signal", "The later checks were not made.")

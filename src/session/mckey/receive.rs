@@ -25,7 +25,8 @@ struct Counter {
 pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<CountingRing>) -> Result<()> {
     let options = test.options;
     if options.send_only {
-        let finding = Finding::warning("send_only_receiver", "a send-only member receives nothing", "Add -s, or leave out -o.");
+        let finding =
+            Finding::warning("send_only_receiver", "a send-only member receives nothing", "Add -s, or leave out -o.");
         test.console.finding(&finding);
     }
     let mut counters = Vec::new();
@@ -34,9 +35,8 @@ pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<Counting
         let wakeup = rdma::wakeup(ring.ring())?;
         counters.push(Counter { _attachment: attachment, wakeup, ring, missing: options.count, odd: 0 });
     }
-    let transfer = async {
-        tokio::try_join!(test.pause(Some("receiving data transfers")), count(test, &mut counters)).map(drop)
-    };
+    let transfer =
+        async { tokio::try_join!(test.pause(Some("receiving data transfers")), count(test, &mut counters)).map(drop) };
     let outcome = test.perform(interrupt, transfer).await;
 
     let odd: u64 = counters.iter().map(|counter| counter.odd).sum();
@@ -73,7 +73,8 @@ async fn count(test: &Test<'_>, counters: &mut [Counter]) -> Result<()> {
             thread::yield_now();
         } else if armed {
             armed = false;
-            let (since, patience) = last_arrival.map_or((pause_ends, options.timeout), |last| (last, options.quiet_time));
+            let (since, patience) =
+                last_arrival.map_or((pause_ends, options.timeout), |last| (last, options.quiet_time));
             let left = (since.max(pause_ends) + patience).saturating_sub(time);
             if left.is_zero() {
                 test.check_port()?;
