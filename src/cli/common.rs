@@ -86,7 +86,7 @@ pub struct FabricArgs {
     pub keys: KeyArgs,
 }
 
-#[derive(Clone, Debug, Args)]
+#[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Output")]
 pub struct OutputArgs {
     /// Print the report as JSON, one line for each run, in place of the summary

@@ -5,7 +5,9 @@ pub mod common;
 pub mod compare;
 pub mod doctor;
 pub mod keys;
+pub mod launcher;
 pub mod mckey;
+pub mod mesh;
 pub mod recv;
 pub mod report;
 pub mod send;
@@ -29,6 +31,8 @@ pub enum Command {
     Send(Box<send::SendArgs>),
     /// Join fresh groups again and again against `recv`, and show how long each phase takes
     Settle(Box<settle::SettleArgs>),
+    /// Test every pair of hosts in an allocation, under srun or mpirun
+    Mesh(Box<mesh::MeshArgs>),
     /// Say whether this host can do RDMA multicast, and what to fix if not
     Doctor(Box<doctor::DoctorArgs>),
     /// Query InfiniBand congestion control, as ibccquery does

@@ -6,13 +6,16 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::sched::CpuSet;
 
 use crate::{
     model::{Gid, LossLimit, PortSpace, Ready},
     protocol::{
+        mesh::MAX_RANKS,
         message::MAX_WAIT,
         wire::{DATA_HEADER_BYTES, MAX_MESSAGE_BYTES, MAX_SEQUENCE},
     },
+    session::station::parse_list,
 };
 
 pub fn group(text: &str) -> Result<IpAddr> {
@@ -129,7 +132,14 @@ pub fn sizes(text: &str) -> Result<Sizes> {
 pub struct Cpus(pub Vec<usize>);
 
 pub fn cpus(text: &str) -> Result<Cpus> {
-    crate::session::station::parse_cpu_list(text).map(Cpus)
+    parse_list(text, CpuSet::count()).map(Cpus).context("expected CPU numbers and ranges, such as 0-3,8")
+}
+
+#[derive(Clone, Debug)]
+pub struct Ranks(pub Vec<usize>);
+
+pub fn ranks(text: &str) -> Result<Ranks> {
+    parse_list(text, MAX_RANKS.into()).map(Ranks).context("expected ranks and ranges of them, such as 0-3,8")
 }
 
 pub fn label(text: &str) -> Result<(String, String)> {

@@ -4,6 +4,7 @@ mod cc;
 mod compare;
 mod doctor;
 mod mckey;
+mod mesh;
 mod output;
 mod recv;
 mod report;
@@ -23,6 +24,7 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Compare(args) => compare::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Mckey(args) => mckey::run(&args),
+        Command::Mesh(args) => mesh::run(&args),
         Command::Report(args) => report::run(&args),
         Command::Settle(args) => settle::run(&args),
         Command::Cc(args) => cc::run(&args),

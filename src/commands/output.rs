@@ -55,7 +55,7 @@ impl Output {
         verdict: Verdict,
         summarise: impl FnOnce() -> String,
     ) -> anyhow::Result<()> {
-        self.worst.set(self.worst.get().max(verdict));
+        self.record(verdict);
         let mut file = self.file.borrow_mut();
         let line = if self.json || file.is_some() { serde_json::to_string(report)? + "\n" } else { String::new() };
         let saved = file.as_mut().map_or(Ok(()), |file| file.write(&line));
@@ -79,20 +79,28 @@ impl Output {
         if self.json { Ok(()) } else { self.print(text) }
     }
 
+    pub fn record(&self, verdict: Verdict) {
+        self.worst.set(self.worst.get().max(verdict));
+    }
+
     pub fn worst(&self) -> Verdict {
         self.worst.get()
     }
 
     /// `cut_short` is whether a signal, if one came, ended work that no report shows as interrupted.
     pub fn exit_code(&self, interrupt: &Interrupt, cut_short: bool) -> ExitCode {
+        self.exit_status(interrupt, cut_short).into()
+    }
+
+    pub fn exit_status(&self, interrupt: &Interrupt, cut_short: bool) -> u8 {
         let signal = interrupt.signal().filter(|_| cut_short || self.worst() == Verdict::Interrupted);
-        ExitCode::from(match (signal, self.worst()) {
+        match (signal, self.worst()) {
             (Some(signal), _) => 128 + signal as u8,
             (_, Verdict::Pass) => 0,
             (_, Verdict::Fail) => 1,
             (_, Verdict::NotReady) => 3,
             (_, Verdict::Error | Verdict::Interrupted) => 4,
-        })
+        }
     }
 
     fn print(&self, text: &str) -> anyhow::Result<()> {

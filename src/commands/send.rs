@@ -27,7 +27,7 @@ pub fn run(args: &SendArgs) -> anyhow::Result<ExitCode> {
         let largest = args.blast.size.0.iter().copied().max().unwrap_or_default();
         let opened = async { Invocation::new(Station::open(setup)?, interrupt.clone(), &output).await };
         match opened.await {
-            Ok(mut invocation) if invocation.check_size(largest).is_err() => {
+            Ok(mut invocation) if invocation.station.check_size(largest).is_err() => {
                 // Refused before the first run of a series, and not in the middle of it.
                 let options =
                     Options { parameters: Parameters { size_bytes: largest, ..options.parameters }, ..options };

@@ -38,6 +38,13 @@ pub struct Counts {
     pub too_late: u64,
 }
 
+impl Counts {
+    pub fn list_at_most(&mut self, ranges: usize) {
+        self.lost_ranges_truncated |= self.lost_ranges.len() > ranges;
+        self.lost_ranges.truncate(ranges);
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Ledger {
     next: u64,

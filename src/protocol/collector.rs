@@ -7,12 +7,14 @@ use std::{
 
 use fastrand::Rng;
 
-use super::repeat::Repeat;
+use super::{repeat::Repeat, wire::CONTROL_BYTES};
 
 /// Parts asked for at once: few enough that their answers fit any control queue.
 const WINDOW: usize = 16;
 /// All accounts of a run together.
 const MAX_ACCOUNT_BYTES: usize = 256 << 20;
+/// The most that a part's packet holds besides the part.
+const PART_OVERHEAD: u16 = 64;
 
 #[derive(Clone, Copy)]
 pub struct Pull {
@@ -41,7 +43,8 @@ pub struct Collector {
 
 impl Collector {
     /// Returns false for an account that is empty or past the limit.
-    pub fn start(&mut self, member: usize, length: u32, part_bytes: u16) -> bool {
+    pub fn start(&mut self, member: usize, length: u32, mtu_bytes: u16) -> bool {
+        let part_bytes = mtu_bytes.min(CONTROL_BYTES as u16) - PART_OVERHEAD;
         if length == 0 || self.claimed_bytes + length as usize > MAX_ACCOUNT_BYTES {
             return false;
         }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     MAX_GROUPS, MAX_QPS, MAX_STREAMS,
+    mesh::{Cue, RankState},
     trial::{Order, TrialProbe, TrialState},
     wire::MAX_SEQUENCE,
 };
@@ -55,6 +56,9 @@ pub enum Message {
     TrialProbe(TrialProbe),
     /// Receiver to sender, on each change and in answer to each order.
     TrialState(TrialState),
+    /// Rank 0 to the ranks of a `mesh`.
+    Cue(Cue),
+    RankState(RankState),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -205,6 +209,12 @@ impl Totals {
     }
 }
 
+impl Identity {
+    fn is_within_limits(&self) -> bool {
+        is_valid_shape(self.qps, 1) && self.mtu_bytes >= 256
+    }
+}
+
 impl Terms {
     fn is_within_limits(&self) -> bool {
         is_valid_shape(self.parameters.qps, self.parameters.groups)
@@ -223,10 +233,11 @@ impl Message {
                     && probe.age <= MAX_WAIT
             }
             Self::Totals(totals) => totals.is_within_limits(),
-            Self::Status(status) => status
-                .identity
-                .as_ref()
-                .is_none_or(|identity| is_valid_shape(identity.qps, 1) && identity.mtu_bytes >= 256),
+            Self::Status(status) => status.identity.as_deref().is_none_or(Identity::is_within_limits),
+            Self::RankState(state) => {
+                state.application.as_ref().is_none_or(|application| application.identity.is_within_limits())
+                    && state.total.is_none_or(|total| total.messages <= MAX_SEQUENCE && total.span <= MAX_WAIT)
+            }
             Self::Reply(reply) => {
                 reply.totals.as_ref().is_none_or(Totals::is_within_limits)
                     && reply.terms.as_deref().is_none_or(Terms::is_within_limits)
@@ -235,7 +246,7 @@ impl Message {
             Self::Order(order) => order.group.is_multicast(),
             Self::TrialProbe(probe) => probe.previous_age <= probe.age && probe.age <= MAX_WAIT,
             Self::TrialState(state) => state.is_within_limits(),
-            Self::Pull { .. } | Self::Part { .. } | Self::Bye { .. } | Self::Echo { .. } => true,
+            Self::Pull { .. } | Self::Part { .. } | Self::Bye { .. } | Self::Echo { .. } | Self::Cue(_) => true,
         }
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod account;
 mod collector;
+pub mod mesh;
 pub mod message;
 pub mod prober;
 pub mod receiver;

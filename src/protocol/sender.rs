@@ -14,7 +14,6 @@ use super::{
     prober::Prober,
     repeat::Repeat,
     roster::{Departure, Roster, Wanted},
-    wire::CONTROL_BYTES,
 };
 use crate::model::{Peer, Port, Ready, Standing};
 
@@ -24,8 +23,6 @@ const BEACON_GAP: Duration = Duration::from_millis(250);
 const SWEEP_GAP: Duration = Duration::from_millis(100);
 /// How long the end is repeated. A receiver that misses it ends by itself, with the same result.
 const FAREWELL: Duration = Duration::from_millis(300);
-/// The most that a part's packet holds besides the part.
-const PART_OVERHEAD: u16 = 64;
 
 pub struct Plan {
     pub terms: Terms,
@@ -220,11 +217,10 @@ impl Sender {
             member.collecting |= account_bytes.is_some();
             (member.standing, member.is_present(), account_bytes.map(|length| (length, member.identity.mtu_bytes)))
         });
-        if let Some((length, mtu_bytes)) = to_collect {
-            let part_bytes = mtu_bytes.min(self.plan.mtu_bytes).min(CONTROL_BYTES as u16) - PART_OVERHEAD;
-            if !self.collector.start(index, length, part_bytes) {
-                self.roster.update(index, |member| member.departure = Some(Departure::NoAccount));
-            }
+        if let Some((length, mtu_bytes)) = to_collect
+            && !self.collector.start(index, length, mtu_bytes.min(self.plan.mtu_bytes))
+        {
+            self.roster.update(index, |member| member.departure = Some(Departure::NoAccount));
         }
         if status.foreign > 0 && !self.plan.share_group && self.totals.is_none() {
             let receiver = self.roster.members()[index].identity.port.clone();

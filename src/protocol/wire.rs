@@ -45,6 +45,10 @@ impl Session {
     pub fn named(name: &str) -> Self {
         Self(xxh3_64(name.as_bytes()) as u32)
     }
+
+    pub fn hash(self) -> u32 {
+        self.0
+    }
 }
 
 /// Tells one run from every other in the group. Data carries it too, since data may be all that a receiver hears.

@@ -3,10 +3,29 @@
 use super::{Delivery, units};
 use crate::model::{Finding, Gates, Standing};
 
+fn keeps_loss(delivery: &Delivery, gates: &Gates) -> bool {
+    gates.max_loss.allows(delivery.lost.unwrap_or(0), delivery.expected.unwrap_or(0))
+}
+
+fn keeps_ready(delivery: &Delivery, gates: &Gates) -> bool {
+    gates.max_ready_us.is_none_or(|limit| delivery.join_to_ready_us.is_some_and(|ready| ready <= limit))
+}
+
+fn keeps_rate(delivery: &Delivery, gates: &Gates) -> bool {
+    let is_empty = delivery.expected.unwrap_or(0) == 0;
+    gates.min_rate_per_s.is_none_or(|limit| is_empty || delivery.messages_per_s.unwrap_or(0.0) >= limit)
+}
+
+/// Whether one delivery passes.
+pub fn admits(delivery: &Delivery, gates: &Gates) -> bool {
+    delivery.corrupted == 0 && [keeps_loss, keeps_ready, keeps_rate].iter().all(|keeps| keeps(delivery, gates))
+}
+
 /// The findings on all deliveries to one receiving process.
 pub fn judge(deliveries: &[Delivery], gates: &Gates) -> Vec<Finding> {
     let Some(Delivery { receiver, standing, .. }) = deliveries.first() else { return Vec::new() };
     let sum = |count: fn(&Delivery) -> u64| Delivery::sum(deliveries, count);
+    let all = |keeps: fn(&Delivery, &Gates) -> bool| deliveries.iter().all(|delivery| keeps(delivery, gates));
     let mut findings = Vec::new();
     let reason = match standing {
         Standing::Gated => None,
@@ -28,13 +47,11 @@ pub fn judge(deliveries: &[Delivery], gates: &Gates) -> Vec<Finding> {
 
     let (lost, expected) = (sum(|delivery| delivery.lost.unwrap_or(0)), sum(|delivery| delivery.expected.unwrap_or(0)));
     if lost > 0 {
-        let within =
-            |delivery: &Delivery| gates.max_loss.allows(delivery.lost.unwrap_or(0), delivery.expected.unwrap_or(0));
         let at_start = sum(|delivery| delivery.lost_at_start);
         let place = if at_start == lost && lost < expected { ", all at the start" } else { "" };
         let message =
             format!("{receiver} lost {} of {}{place}", units::count(lost), units::plural(expected, "message"));
-        findings.push(if deliveries.iter().all(within) {
+        findings.push(if all(keeps_loss) {
             Finding::info("loss_allowed", format!("{message}, within --max-loss {}", gates.max_loss), "Nothing.")
         } else {
             Finding::error(
@@ -88,7 +105,7 @@ pub fn judge(deliveries: &[Delivery], gates: &Gates) -> Vec<Finding> {
             "Use --ready handshake, the default.",
         ));
     }
-    if let Some(limit) = gates.max_ready_us.filter(|&limit| slowest_ready.is_none_or(|ready| ready > limit)) {
+    if let Some(limit) = gates.max_ready_us.filter(|_| !all(keeps_ready)) {
         let measured = slowest_ready.map_or("an unknown time".into(), |ready| units::time(ready as f64));
         findings.push(Finding::error(
             "ready_too_slow",
@@ -98,7 +115,7 @@ pub fn judge(deliveries: &[Delivery], gates: &Gates) -> Vec<Finding> {
     }
     let slowest_rate =
         deliveries.iter().map(|delivery| delivery.messages_per_s.unwrap_or(0.0)).fold(f64::INFINITY, f64::min);
-    if let Some(limit) = gates.min_rate_per_s.filter(|&limit| slowest_rate < limit && expected > 0) {
+    if let Some(limit) = gates.min_rate_per_s.filter(|_| !all(keeps_rate)) {
         findings.push(Finding::error(
             "rate_too_low",
             format!(

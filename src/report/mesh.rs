@@ -20,10 +20,36 @@ pub struct Mesh {
     pub lost: Matrix,
     /// Also null where no probe got through.
     pub join_to_ready_us: Matrix,
+    /// The time between one sender's probes. Join-to-ready may be up to this much too long.
+    pub probe_gap_us: u64,
     /// Rounded to whole messages.
     pub messages_per_s: Matrix,
     /// Past 4,096 pairs, `deliveries` holds only that many faulty ones. The matrices are always whole.
     pub deliveries_truncated: bool,
+    /// What the faults point at. Several fit them equally well; none means that they are scattered, or absent.
+    pub suspects: Vec<Suspect>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Suspect {
+    Sender {
+        rank: u32,
+    },
+    Receiver {
+        rank: u32,
+    },
+    /// Both to and from this rank.
+    Link {
+        rank: u32,
+    },
+    /// Its link is slower than most, by its port's rate or by measurement.
+    SlowLink {
+        rank: u32,
+    },
+    Leaf {
+        lid: Lid,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,6 +6,8 @@ pub mod gates;
 mod interval;
 mod latency;
 pub mod mesh;
+pub mod mesh_faults;
+mod mesh_summary;
 mod outage;
 pub mod settle;
 mod settle_study;

@@ -28,6 +28,9 @@ pub fn full(report: &Report) -> String {
     if let Some(settle) = report.settle.as_ref().filter(|settle| !settle.trials.is_empty()) {
         return super::settle_summary::full(report, settle);
     }
+    if let Some(mesh) = &report.mesh {
+        return super::mesh_summary::full(report, mesh);
+    }
     let mut text = format!("{}\n", verdict_line(report));
     let facts = setting(report).into_iter().chain(timeline(report)).chain(sent(report)).chain(paths(report));
     text += &labelled(facts);
@@ -82,6 +85,9 @@ pub fn shown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
 }
 
 pub fn verdict_line(report: &Report) -> String {
+    if let Some(mesh) = &report.mesh {
+        return verdict_line_or(report, super::mesh_summary::headline(report, mesh));
+    }
     let gated: Vec<_> =
         Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
     let total =

@@ -34,6 +34,15 @@ pub fn plural(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
+/// The first few, and how many more.
+pub fn names(mut all: Vec<String>) -> String {
+    const LISTED: usize = 8;
+    if let more @ 1.. = all.len().saturating_sub(LISTED) {
+        all.splice(LISTED.., [format!("and {more} more")]);
+    }
+    all.join(", ")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -59,6 +59,16 @@ pub enum Halt {
     Stop(Stop),
 }
 
+impl Halt {
+    /// The error for a halt that the run does not outlive.
+    pub fn into_stop(self, station: &Station) -> Stop {
+        match self {
+            Self::Stop(stop) => stop,
+            Self::Upset(upset) => fatal(station, upset),
+        }
+    }
+}
+
 impl From<Stop> for Halt {
     fn from(stop: Stop) -> Self {
         Self::Stop(stop)

@@ -5,6 +5,7 @@ pub mod doctor;
 pub mod interrupt;
 pub mod mckey;
 pub mod membership;
+pub mod mesh;
 pub mod ports;
 pub mod queues;
 pub mod recv;

@@ -81,6 +81,17 @@ impl SaWatch {
         self.seen.borrow().record.map(|(record, _)| record)
     }
 
+    /// Refuses a size above the group's MTU, once the SA has told it.
+    pub fn check_size(&self, size_bytes: u32) -> super::Result<()> {
+        let mtu_bytes = self.record().map(|record| record.mtu_bytes);
+        let Some(mtu_bytes) = mtu_bytes.filter(|&mtu_bytes| size_bytes > mtu_bytes) else { return Ok(()) };
+        let message = format!("a message of {size_bytes} bytes does not fit the group's MTU, {mtu_bytes} bytes");
+        let advice = format!(
+            "Use --size {mtu_bytes} or less, or create the group with a larger MTU (`mtu=` in the SM's partitions file)."
+        );
+        Err(Finding::error("size_above_mtu", message, advice).into())
+    }
+
     pub fn status(&self) -> SaStatus {
         let seen = self.seen.borrow();
         seen.failure.unwrap_or(if seen.record.is_some() { SaStatus::Confirmed } else { SaStatus::Unavailable })

@@ -2,7 +2,6 @@
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
-use anyhow::Context;
 use nix::{
     sched::{CpuSet, sched_getaffinity, sched_setaffinity},
     sys::utsname::uname,
@@ -78,6 +77,24 @@ impl Station {
         Ok(())
     }
 
+    /// Refuses a size that the port cannot carry. Soft-RoCE would report success and send nothing.
+    pub fn check_size(&self, size_bytes: u32) -> Result<()> {
+        let local = &self.local;
+        if size_bytes <= local.mtu_bytes {
+            return Ok(());
+        }
+        let larger = match local.port.link_layer {
+            LinkLayer::Ethernet => " RoCE's MTU is the largest of 256 to 4096 that is 96 bytes under the interface's.",
+            LinkLayer::Infiniband => "",
+        };
+        let message = format!(
+            "a message of {size_bytes} bytes does not fit the MTU of {}, {} bytes",
+            local.port, local.mtu_bytes
+        );
+        let advice = format!("A UD message is one packet: use --size {} or less.{larger}", local.mtu_bytes);
+        Err(Finding::error("size_above_mtu", message, advice).into())
+    }
+
     pub fn session(&self) -> Session {
         Session::named(self.setup.session.as_deref().unwrap_or_default())
     }
@@ -126,21 +143,21 @@ fn line_of(path: &Path) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-/// The kernel's form of a CPU list, such as `0-3,8`.
-pub fn parse_cpu_list(text: &str) -> anyhow::Result<Vec<usize>> {
-    let mut cpus = Vec::new();
+/// The kernel's form of a CPU list, such as `0-3,8`, with every number under `limit`.
+pub fn parse_list(text: &str, limit: usize) -> Option<Vec<usize>> {
+    let mut numbers = Vec::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let cpu = |text: &str| text.trim().parse::<usize>().ok().filter(|&cpu| cpu < CpuSet::count());
-        let range = cpu(first).zip(cpu(last)).filter(|(first, last)| first <= last);
-        cpus.extend(range.map(|(first, last)| first..=last).context("expected CPU numbers and ranges, such as 0-3,8")?);
+        let number = |text: &str| text.trim().parse::<usize>().ok().filter(|&number| number < limit);
+        let (first, last) = number(first).zip(number(last)).filter(|(first, last)| first <= last)?;
+        numbers.extend(first..=last);
     }
-    Ok(cpus)
+    Some(numbers)
 }
 
 /// Moves this thread, and so every later thread and buffer, next to the adapter, if any allowed CPU is there.
 fn prefer_numa_node(sysfs: &Path, allowed: &CpuSet) {
-    let near = line_of(&sysfs.join("device/local_cpulist")).and_then(|list| parse_cpu_list(&list).ok());
+    let near = line_of(&sysfs.join("device/local_cpulist")).and_then(|list| parse_list(&list, CpuSet::count()));
     let mut set = CpuSet::new();
     for cpu in near.into_iter().flatten().filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
         let _ = set.set(cpu);

@@ -62,7 +62,7 @@ impl Blast {
     /// Returns once every receiver has data.
     pub fn start(arguments: &str) -> Self {
         let output = NamedTempFile::new().unwrap();
-        let line = format!("exec \"$0\" send --json --interval 20ms {arguments} >\"$1\"");
+        let line = format!("exec \"$0\" send --json --interval 100ms {arguments} >\"$1\"");
         let blast =
             Self { sender: probe::start(on(SENDER, "sh").args(["-c", &line, BINARY]).arg(output.path())), output };
         blast.await_more_deliveries();

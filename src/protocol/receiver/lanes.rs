@@ -55,6 +55,10 @@ impl Lanes {
         Self { foreign_reported: vec![0; tallies.len()], tallies }
     }
 
+    pub(crate) fn first(&self) -> MutexGuard<'_, Tally> {
+        self.tallies[0].lock()
+    }
+
     pub(super) fn count(&self) -> usize {
         self.tallies.len()
     }
@@ -81,8 +85,8 @@ impl Lanes {
     }
 
     /// Foreign packets since the latest run, unless the last of them is long past.
-    pub(super) fn recent_foreign(&self, now: Duration) -> u64 {
-        let tally = self.tallies[0].lock();
+    pub(crate) fn recent_foreign(&self, now: Duration) -> u64 {
+        let tally = self.first();
         let recent = tally.last_foreign.is_some_and(|last| now < last + FOREIGN_MEMORY);
         if recent { tally.foreign - self.foreign_reported[0] } else { 0 }
     }
@@ -114,8 +118,7 @@ impl Lanes {
                 let total = totals.and_then(|totals| totals.of_stream(number.into()));
                 let mut account =
                     StreamAccount { lane: lane as u16, foreign, ..stream.close(total, joined_at(number), depth) };
-                account.counts.lost_ranges_truncated |= account.counts.lost_ranges.len() > listed_ranges;
-                account.counts.lost_ranges.truncate(listed_ranges);
+                account.counts.list_at_most(listed_ranges);
                 accounts.push((first_arrival, account));
             }
         }

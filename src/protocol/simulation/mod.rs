@@ -1,5 +1,6 @@
 //! A faulty network in virtual time, for testing the state machines.
 
+mod mesh;
 mod send_recv;
 
 use std::{collections::BTreeMap, net::Ipv4Addr, sync::Arc, time::Duration};

@@ -167,6 +167,10 @@ impl Tally {
         Some(self.streams.len() - 1)
     }
 
+    pub fn streams(&self) -> &[Stream] {
+        &self.streams
+    }
+
     pub fn stream(&self, run: RunId, number: u16) -> Option<&Stream> {
         self.places.get(&(run, number)).map(|&place| &self.streams[place])
     }

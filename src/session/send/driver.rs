@@ -12,7 +12,7 @@ use crate::{
     model::{Finding, IncidentKind, Standing},
     protocol::{
         MAX_RECEIVERS,
-        message::{Message, Purpose},
+        message::Message,
         sender::{Action, Sender},
         trial::TrialState,
         wire::{Packet, RunId},
@@ -63,13 +63,7 @@ impl Driver<'_> {
         let Some((link, membership)) = &mut self.joined else { return Ok(()) };
         while let Some(action) = self.machine.next_action() {
             match action {
-                Action::Probe(probe) => {
-                    let (group, qp) = (usize::from(probe.stream / probe.qps), usize::from(probe.stream % probe.qps));
-                    let is_proof = matches!(probe.purpose, Purpose::Proof { .. });
-                    let size = if is_proof { self.options.parameters.size_bytes as usize } else { 0 };
-                    let packet = link.control.encode(self.run, Message::Probe(probe), size);
-                    link.data[qp].sends.send(&link.groups[group], packet)?;
-                }
+                Action::Probe(probe) => link.probe(self.run, probe, self.options.parameters.size_bytes)?,
                 Action::Multicast(message) => link.control.multicast(&link.groups[0], self.run, message)?,
                 Action::Unicast(peer, message) => link.control.unicast(peer, self.run, message)?,
                 Action::Heard(index) => {
@@ -152,12 +146,8 @@ impl Driver<'_> {
         }
     }
 
-    /// The error for a halt that the run does not outlive.
     pub fn stop_for(&self, halt: Halt) -> Stop {
-        match halt {
-            Halt::Stop(stop) => stop,
-            Halt::Upset(upset) => membership::fatal(self.station, upset),
-        }
+        halt.into_stop(self.station)
     }
 
     /// Builds the queues and joins again, within `patience`.

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use crate::{
     datapath::blast::DataQp,
     model::{Finding, Parameters},
-    rdma::{Destination, QueuePair, Shape},
+    protocol::{
+        message::{Message, Probe, Purpose},
+        wire::RunId,
+    },
+    rdma::{self, Destination, QueuePair, Shape},
     session::{
         Result, Stop,
         control::{ControlPort, ControlQueues},
         membership::Membership,
-        queues,
+        queues::{self, Share},
         station::Station,
     },
 };
@@ -34,6 +38,18 @@ impl Queues {
         block_loopback: bool,
         findings: &mut Vec<Finding>,
     ) -> Result<Self> {
+        Self::open_with(station, parameters, receivers, block_loopback, findings, |_| Ok(())).map(|(queues, ())| queues)
+    }
+
+    /// `more` makes further queues, which shrink together with these.
+    pub fn open_with<T>(
+        station: &Station,
+        parameters: &Parameters,
+        receivers: usize,
+        block_loopback: bool,
+        findings: &mut Vec<Finding>,
+        more: impl Fn(Share) -> rdma::Result<T>,
+    ) -> Result<(Self, T)> {
         let (size, qps) = (parameters.size_bytes as usize, usize::from(parameters.qps));
         let depth = (BUFFER_BYTES / qps / size).clamp(16, DEPTH).min(station.limits.queue_depth);
         let mut refused_flag = false;
@@ -52,7 +68,7 @@ impl Queues {
             let data = data.collect::<std::result::Result<_, _>>().inspect_err(|error| {
                 refused_flag = block_loopback && matches!(error.errno(), Some(libc::EOPNOTSUPP | libc::EINVAL));
             });
-            Ok(Self { control, data: data? })
+            Ok((Self { control, data: data? }, more(share)?))
         });
         queues.map_err(|stop| match refused_flag {
             true => Stop::from(Finding::error(
@@ -83,5 +99,12 @@ impl Link {
             data: queues.data,
             groups,
         })
+    }
+
+    /// From the stream's own QP. A proof is padded to the data's size.
+    pub fn probe(&mut self, run: RunId, probe: Probe, size_bytes: u32) -> rdma::Result<()> {
+        let (group, qp) = (usize::from(probe.stream / probe.qps), usize::from(probe.stream % probe.qps));
+        let size = if matches!(probe.purpose, Purpose::Proof { .. }) { size_bytes as usize } else { 0 };
+        self.data[qp].sends.send(&self.groups[group], self.control.encode(run, Message::Probe(probe), size)).map(drop)
     }
 }

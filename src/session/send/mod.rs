@@ -1,9 +1,9 @@
 //! One run of a sender: join, wait for readiness, blast, collect, end.
 
-mod crew;
+pub mod crew;
 pub mod driver;
 mod find_rate;
-mod link;
+pub mod link;
 pub mod results;
 mod stages;
 
@@ -24,7 +24,7 @@ use super::{
 use crate::{
     datapath::now,
     fabric::congestion::Scope,
-    model::{Finding, Gates, LinkLayer, Parameters, Ready, Standing},
+    model::{Gates, Parameters, Ready, Standing},
     protocol::{
         SILENCE,
         message::{End, Ending, Sequel, SnapshotWish, Terms},
@@ -85,24 +85,6 @@ impl<'a> Invocation<'a> {
         Ok(Self { station, interrupt, observer, snapshots, id: fastrand::u32(..) })
     }
 
-    /// Refuses a size that the port cannot carry. Soft-RoCE would report success and send nothing.
-    pub fn check_size(&self, size_bytes: u32) -> Result<()> {
-        let local = &self.station.local;
-        if size_bytes <= local.mtu_bytes {
-            return Ok(());
-        }
-        let larger = match local.port.link_layer {
-            LinkLayer::Ethernet => " RoCE's MTU is the largest of 256 to 4096 that is 96 bytes under the interface's.",
-            LinkLayer::Infiniband => "",
-        };
-        let message = format!(
-            "a message of {size_bytes} bytes does not fit the MTU of {}, {} bytes",
-            local.port, local.mtu_bytes
-        );
-        let advice = format!("A UD message is one packet: use --size {} or less.{larger}", local.mtu_bytes);
-        Err(Finding::error("size_above_mtu", message, advice).into())
-    }
-
     /// Makes one run, with a fresh join. `review` sees the report before the receivers are released, and says what
     /// follows.
     pub async fn run(&mut self, options: &Options, review: impl FnOnce(&Report) -> Sequel) -> anyhow::Result<Report> {
@@ -110,7 +92,7 @@ impl<'a> Invocation<'a> {
         self.station.describe_in(&mut report);
         (report.parameters, report.gates) = (Some(options.parameters.clone()), Some(options.gates));
         let snapshots = &self.snapshots;
-        let opened = match self.check_size(options.parameters.size_bytes) {
+        let opened = match self.station.check_size(options.parameters.size_bytes) {
             Ok(()) => open(&mut self.station, &mut self.interrupt, self.observer, self.id, options, &mut report).await,
             Err(stop) => Err(stop),
         };

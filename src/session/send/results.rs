@@ -5,36 +5,33 @@ use std::time::Duration;
 use super::{driver::Driver, stages::Blasted};
 use crate::{
     measure::{latency, rate_search::SHORTFALL},
-    model::{Finding, Standing},
+    model::{Finding, Port, Standing},
     protocol::{
         account::Account,
         roster::{Departure, Member},
         sender::{Phase, Trouble},
     },
     report::{
-        Congestion, Delivery, Latency, Outage, Readiness, Receiver, ReceiverDetails, Report, Sent, micros, units,
+        Congestion, Delivery, Latency, Outage, Readiness, Receiver, ReceiverDetails, Report, Sent, micros,
+        units::{self, names},
     },
     session::{Stop, comparison, seconds},
 };
 
 pub const GROUP_IN_USE: &str = "group_in_use";
-const LISTED_NAMES: usize = 8;
 
-fn names(mut all: Vec<String>) -> String {
-    if let more @ 1.. = all.len().saturating_sub(LISTED_NAMES) {
-        all.splice(LISTED_NAMES.., [format!("and {more} more")]);
-    }
-    all.join(", ")
+pub fn group_in_use(receiver: &Port, packets: u64) -> Stop {
+    Finding::error(
+        GROUP_IN_USE,
+        format!("{receiver} is hearing another program in this group ({})", units::plural(packets, "packet")),
+        "It may be someone's live feed. Choose another group with -m, or blast regardless with --share-group.",
+    )
+    .into()
 }
 
 pub fn explain(driver: &Driver, trouble: &Trouble, report: &Report) -> Stop {
     match trouble {
-        Trouble::GroupInUse { receiver, packets } => Finding::error(
-            GROUP_IN_USE,
-            format!("{receiver} is hearing another program in this group ({})", units::plural(*packets, "packet")),
-            "It may be someone's live feed. Choose another group with -m, or blast regardless with --share-group.",
-        )
-        .into(),
+        Trouble::GroupInUse { receiver, packets } => group_in_use(receiver, *packets),
         Trouble::TooFewGroups { receiver, groups } => Finding::error(
             "too_few_groups",
             format!(

@@ -10,7 +10,7 @@ use crate::{
         unheard::{Unheard, trace_unheard},
     },
     measure::latency::Sampler,
-    model::{Finding, Incident, IncidentKind, Ready},
+    model::{Incident, IncidentKind, Ready},
     protocol::{
         message::{Progress, ReceiverId, Totals},
         sender::{Phase, Trouble},
@@ -81,10 +81,8 @@ impl Driver<'_> {
         let (ready, size_bytes) = (self.options.parameters.ready, self.options.parameters.size_bytes);
         let required = Required { sa: self.station.setup.required.sa || ready == Ready::Sa, ..Required::default() };
         let waited = self.turn_until(|driver, until| {
-            if let Some(mtu_bytes) = driver.sa.record().map(|record| record.mtu_bytes).filter(|&mtu| size_bytes > mtu) {
-                let message = format!("a message of {size_bytes} bytes does not fit the group's MTU, {mtu_bytes} bytes");
-                let advice = format!("Use --size {mtu_bytes} or less, or create the group with a larger MTU (`mtu=` in the SM's partitions file).");
-                return Some(Err(Finding::error("size_above_mtu", message, advice).into()));
+            if let Err(stop) = driver.sa.check_size(size_bytes) {
+                return Some(Err(stop));
             }
             let settled = driver.sa.is_settled();
             if let (true, Err(stop)) = (settled, required.check_sa(driver.sa.status())) {
