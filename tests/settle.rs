@@ -85,8 +85,8 @@ fn a_trial_that_times_out_is_kept_and_fails_the_run() {
         let running = probe::start(&mut settle(&[], "--trials 12 --trial-timeout 200ms --json"));
         eventually("the trials begin", || joined_mlids("h0-1").len() > 2);
         labctl(&["loss", "h1-1", "100"]);
-        let joins = joined_mlids("h0-1").len();
-        eventually("a whole trial has passed", || joined_mlids("h0-1").len() > joins + 1);
+        // Longer than the rest of one trial and all of the next, and shorter than the silence that ends a run.
+        std::thread::sleep(std::time::Duration::from_secs(2));
         labctl(&["loss", "h1-1", "0"]);
         let report = running.finish().report(1);
         finding(&report, "trials_timed_out");

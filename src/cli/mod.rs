@@ -16,8 +16,13 @@ pub mod values;
 
 use clap::{Parser, Subcommand};
 
+const EXAMPLES: &str = "Examples:
+  mcast-probe recv     on one host
+  mcast-probe send     on another: a complete test
+  mcast-probe doctor   when that does not work";
+
 #[derive(Debug, Parser)]
-#[command(version, about)]
+#[command(version, about, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -43,4 +48,7 @@ pub enum Command {
     Report(Box<report::ReportArgs>),
     /// Run with mckey's flags, output and wire behaviour
     Mckey(Box<mckey::MckeyArgs>),
+    /// Write the man pages and shell completions under a prefix's share folder
+    #[command(hide = true)]
+    Manuals { share: std::path::PathBuf },
 }

@@ -3,6 +3,7 @@
 mod cc;
 mod compare;
 mod doctor;
+mod manuals;
 mod mckey;
 mod mesh;
 mod output;
@@ -25,6 +26,7 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Doctor(args) => doctor::run(&args),
         Command::Mckey(args) => mckey::run(&args),
         Command::Mesh(args) => mesh::run(&args),
+        Command::Manuals { share } => manuals::run(&share),
         Command::Report(args) => report::run(&args),
         Command::Settle(args) => settle::run(&args),
         Command::Cc(args) => cc::run(&args),

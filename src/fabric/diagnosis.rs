@@ -66,15 +66,12 @@ pub fn broadcast_mgid(pkey: PKey) -> Gid {
 pub fn refused_join(local: &LocalPort, keys: &Keys, request: &JoinRequest, errno: i32) -> Finding {
     let join = FailedJoin { local, request, errno };
     let state = umad::describe(Some(&local.port.device), local.port.port).ok();
-    if state.as_ref().map_or(local.sm_lid, |state| state.sm_lid).is_none() {
+    if state.map_or(local.sm_lid, |state| state.sm_lid).is_none() {
         return as_error(SaError::NoSubnetManager.finding());
     }
-    if let Some(state) = state {
-        let named = request.mgid(local.pkey).and_then(partition_named_in);
-        if let Some(pkey) = [Some(local.pkey), named].into_iter().flatten().find(|&key| state.pkey_index(key).is_none())
-        {
-            return outside_partition(local, pkey, &state.pkeys);
-        }
+    let named = request.mgid(local.pkey).and_then(partition_named_in);
+    if let Some(finding) = [local.pkey].into_iter().chain(named).find_map(|pkey| missing_partition(local, pkey)) {
+        return finding;
     }
     match Sa::open(local, keys) {
         Ok(mut sa) => join.ask(&mut sa).unwrap_or_else(|error| match error {
@@ -83,6 +80,12 @@ pub fn refused_join(local: &LocalPort, keys: &Keys, request: &JoinRequest, errno
         }),
         Err(error) => join.guess(&error),
     }
+}
+
+/// The finding for an InfiniBand port that is known not to hold `pkey`.
+pub fn missing_partition(local: &LocalPort, pkey: PKey) -> Option<Finding> {
+    let state = local.port.lid.and_then(|_| umad::describe(Some(&local.port.device), local.port.port).ok())?;
+    state.pkey_index(pkey).is_none().then(|| outside_partition(local, pkey, &state.pkeys))
 }
 
 /// Tells an SA that does not answer from one that has gone. A port keeps the LID of an SM that has gone, but that

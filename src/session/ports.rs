@@ -97,13 +97,18 @@ pub fn host_name() -> String {
 }
 
 pub fn devices() -> Result<Vec<rdma::Device>> {
-    rdma::devices().map_err(|error| match error.errno() {
-        Some(libc::EACCES | libc::EPERM) => {
+    // libibverbs tries a second path, and reports only that one's error.
+    let is_closed = |node: fs::DirEntry| {
+        node.file_name().as_encoded_bytes().starts_with(b"uverbs")
+            && fs::File::open(node.path()).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+    };
+    rdma::devices().map_err(|error| match fs::read_dir("/dev/infiniband").into_iter().flatten().flatten().any(is_closed) {
+        true => {
             let advice = "Let this user open /dev/infiniband/uverbs*: rdma-core's udev rules give them mode 0666. A \
                           container needs them passed as devices, not as a volume.";
-            Finding::error("uverbs_no_access", error.to_string(), advice).into()
+            Finding::error("uverbs_no_access", "this user may not open the RDMA devices", advice).into()
         }
-        _ => error.into(),
+        false => error.into(),
     })
 }
 

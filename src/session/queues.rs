@@ -2,8 +2,8 @@
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::Result;
-use crate::{model::Finding, rdma};
+use super::{Result, station::Station};
+use crate::{fabric::diagnosis::missing_partition, model::Finding, rdma};
 
 /// Below this a queue cannot keep a chain in flight while the next is written.
 const MIN_DEPTH: usize = 4;
@@ -22,7 +22,11 @@ impl Share {
 
 /// Builds a process's queues as large as the limit allows. Only the kernel knows what is pinned already and who is
 /// exempt, so this tries rather than computes.
-pub fn fit<T>(findings: &mut Vec<Finding>, mut build: impl FnMut(Share) -> rdma::Result<T>) -> Result<T> {
+pub fn fit<T>(
+    station: &Station,
+    findings: &mut Vec<Finding>,
+    mut build: impl FnMut(Share) -> rdma::Result<T>,
+) -> Result<T> {
     const ADVICE: &str =
         "Raise it to 8 MiB or more: `ulimit -l`, /etc/security/limits.conf, or LimitMEMLOCK= in a unit.";
     let limit = || match getrlimit(Resource::RLIMIT_MEMLOCK) {
@@ -41,7 +45,10 @@ pub fn fit<T>(findings: &mut Vec<Finding>, mut build: impl FnMut(Share) -> rdma:
                 return Ok(queues);
             }
             // The kernel answers EPERM when the limit is zero.
-            Err(error) if !matches!(error.errno(), Some(libc::ENOMEM | libc::EPERM)) => return Err(error.into()),
+            Err(error) if !matches!(error.errno(), Some(libc::ENOMEM | libc::EPERM)) => {
+                // A queue pair needs the index of its P_Key, so this shows before any join does.
+                return Err(missing_partition(&station.local, station.local.pkey).map_or(error.into(), Into::into));
+            }
             Err(error) if share.0 == 0 => {
                 let message = format!("even the smallest queues do not fit {} ({error})", limit());
                 return Err(Finding::error("memlock_too_low", message, ADVICE).into());

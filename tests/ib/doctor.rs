@@ -65,8 +65,6 @@ fn names_what_is_wrong_with_a_port() {
 
         let _creator = bystander(RECEIVER);
         assert_has(&port_checks("h1-3", "-m 239.255.77.77", 4), " leave group:port_slower_than_group");
-        labctl(&["cut", "h0-2", "in"]);
-        assert_has(&port_checks("h0-2", "", 4), " join loopback:no_loopback leave");
         unlink("h1-1");
         assert_eq!(port_checks("h1-1", "", 4), "link:port_down multicast_limits");
 

@@ -57,7 +57,8 @@ fn the_sa_confirms_each_port_without_a_key_and_lists_all_with_one() {
 #[test]
 fn an_ipoib_group_has_its_partitions_mtu_rate_and_service_level() {
     let partitions = "Default=0x7fff,ipoib: ALL=full; Blue=0x12,ipoib,mtu=3,rate=2,sl=5,Q_Key=0x77: ALL=full;";
-    in_lab(Lab::small().partitions(partitions), || {
+    // Without QoS, OpenSM puts every group on service level 0.
+    in_lab(Lab::small().partitions(partitions).sm_option("qos TRUE"), || {
         let _receiver = recv("--pkey=0x8012 h1-2", "--keep -p ipoib");
         let report = send_from("--pkey=0x8012 h0-1", "-p ipoib --size 1024", 0);
         assert_group_is_saquerys(&report);

@@ -84,7 +84,7 @@ fn open_queues(station: &Station, options: &Options, console: &dyn Console) -> R
         block_loopback: options.block_loopback,
     };
     let (mut findings, mut errno) = (Vec::new(), None);
-    let queues = queues::fit(&mut findings, |share| {
+    let queues = queues::fit(station, &mut findings, |share| {
         let queues = (0..options.qps).map(|_| QueuePair::open_counting(&station.adapter, shape(share)));
         queues.collect::<rdma::Result<_>>().inspect_err(|error| errno = error.errno())
     });

@@ -6,7 +6,7 @@ use super::{Console, Options};
 use crate::{
     fabric::{Keys, congestion::Scope},
     model::{Finding, LinkLayer},
-    rdma::{self, CmId},
+    rdma::CmId,
     session::{
         Required, Result, ports,
         station::{Setup, Station},
@@ -49,7 +49,7 @@ pub fn open(options: &Options, console: &dyn Console) -> Result<Station> {
 }
 
 fn routed_source(group: IpAddr, options: &Options, console: &dyn Console) -> Result<IpAddr> {
-    if rdma::devices()?.is_empty() {
+    if ports::devices()?.is_empty() {
         return Err(ports::no_device().into());
     }
     CmId::source_towards(group, options.port_space).or_else(|error| {

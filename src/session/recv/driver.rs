@@ -82,7 +82,7 @@ impl<'a> Driver<'a> {
     ) -> Result<Self> {
         let (snapshots, snapshot_options) = (Snapshots::start()?, station.congestion_options());
         let first_reading = snapshots.watch(&station.local, snapshot_options.clone());
-        let (control, data) = queues::fit(&mut report.findings, |share| {
+        let (control, data) = queues::fit(station, &mut report.findings, |share| {
             Ok((
                 ControlQueues::open(station, SENDERS_AT_ONCE, share)?,
                 DataQueues::open(station, options.queue_depth, share)?,
@@ -361,7 +361,8 @@ impl<'a> Driver<'a> {
         let (listeners, depth) = (&mut self.listeners, self.options.queue_depth);
         let rebuild = |station: &Station, membership: &Membership| {
             listeners.resume(station, membership, depth)?;
-            let control = queues::fit(&mut Vec::new(), |share| ControlQueues::open(station, SENDERS_AT_ONCE, share))?;
+            let control =
+                queues::fit(station, &mut Vec::new(), |share| ControlQueues::open(station, SENDERS_AT_ONCE, share))?;
             ControlPort::new(station, control, membership.first_route())
         };
         let rejoined = self.interrupt.guard(membership::rejoin(self.station, false, patience, rebuild)).await;

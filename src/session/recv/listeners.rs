@@ -127,7 +127,10 @@ impl Listeners {
         if self.threads.len() < self.tallies.len() || self.threads.iter().any(JoinHandle::is_finished) {
             self.stop();
             self.switchboard = self.switchboard.successor()?;
-            self.spawn(station, queues::fit(&mut Vec::new(), |share| DataQueues::open(station, depth, share))?)?;
+            self.spawn(
+                station,
+                queues::fit(station, &mut Vec::new(), |share| DataQueues::open(station, depth, share))?,
+            )?;
         }
         self.follow(station, membership).map(drop)
     }

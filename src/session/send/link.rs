@@ -53,7 +53,7 @@ impl Queues {
         let (size, qps) = (parameters.size_bytes as usize, usize::from(parameters.qps));
         let depth = (BUFFER_BYTES / qps / size).clamp(16, DEPTH).min(station.limits.queue_depth);
         let mut refused_flag = false;
-        let queues = queues::fit(findings, |share| {
+        let queues = queues::fit(station, findings, |share| {
             let shape = Shape {
                 send_depth: share.of(depth),
                 send_bytes: size.max(MIN_SLOT_BYTES),
