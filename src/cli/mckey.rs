@@ -52,7 +52,7 @@ pub struct MckeyArgs {
     #[arg(short = 'l')]
     pub no_loopback: bool,
     /// The pause after joining, in which the fabric is expected to start forwarding
-    #[arg(long, help_heading = ADDED, value_name = "TIME", default_value = "3s", value_parser = values::time)]
+    #[arg(long, help_heading = ADDED, value_name = "TIME", default_value = "3s", value_parser = values::time_or_zero)]
     pub pause: Duration,
     /// How long after its pause a receiver waits for the first message
     #[arg(long, help_heading = ADDED, value_name = "TIME", default_value = "10min", value_parser = values::time)]

@@ -6,11 +6,19 @@ mod groups;
 mod hosts;
 #[path = "../support/ib.rs"]
 mod ib;
+mod keep;
+mod launchers;
 mod loss;
+mod mckey;
+mod mesh;
+mod nightly;
 mod outages;
+mod package;
 #[path = "../support/probe.rs"]
 mod probe;
 mod refusals;
+mod series;
+mod settle;
 mod snapshots;
 mod sweep;
 mod trace;

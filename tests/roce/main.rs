@@ -8,6 +8,7 @@ mod doctor;
 mod failures;
 mod guest;
 mod mckey;
+mod mesh;
 mod outages;
 #[path = "../support/probe.rs"]
 mod probe;

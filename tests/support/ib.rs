@@ -26,11 +26,12 @@ pub struct Lab {
     shape: [usize; 3],
     options: Vec<String>,
     partitions: Option<String>,
+    isolated: bool,
 }
 
 impl Lab {
     pub fn new(leaves: usize, hosts_per_leaf: usize, spines: usize) -> Self {
-        Self { shape: [leaves, hosts_per_leaf, spines], options: Vec::new(), partitions: None }
+        Self { shape: [leaves, hosts_per_leaf, spines], options: Vec::new(), partitions: None, isolated: false }
     }
 
     /// Eight hosts, h0-0 to h1-3.
@@ -51,6 +52,11 @@ impl Lab {
     /// A line of opensm.conf.
     pub fn sm_option(self, line: &str) -> Self {
         self.with(&["--sm-option", line])
+    }
+
+    /// Gives the lab a network and a host name of its own, with nothing but loopback, for programs that use TCP.
+    pub fn isolated(self) -> Self {
+        Self { isolated: true, ..self }
     }
 
     pub fn no_sm(self) -> Self {
@@ -86,7 +92,14 @@ pub fn in_lab(lab: Lab, body: impl FnOnce()) {
         return;
     }
     let scratch = tempfile::tempdir().unwrap();
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/labs/ib"));
+    let mut command = Command::new(if lab.isolated { "unshare" } else { "env" });
+    if lab.isolated {
+        // getaddrinfo ignores IPv4 on a host whose only address is 127.0.0.1.
+        let network = "hostname localhost; ip link set lo up; ip address add 127.0.0.2/8 dev lo; exec \"$@\"";
+        command.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
+        command.args(["--net", "--uts", "sh", "-ec", network, "sh"]);
+    }
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/labs/ib"));
     if let Some(text) = lab.partitions {
         let path = scratch.path().join("partitions.conf");
         fs::write(&path, text).unwrap();

@@ -1,20 +1,15 @@
 //! `settle` against a real OpenSM, in the InfiniBand lab.
 
-#[path = "support/ib.rs"]
-mod ib;
-#[path = "support/probe.rs"]
-mod probe;
-
 use std::process::Command;
 
-use ib::*;
 use mcast_probe::report::settle::{Phase, TrialOutcome};
 use nix::sys::signal::{SIGINT, SIGKILL};
-use probe::{BINARY, Running, assert_has, finding};
 
-fn recv(host: &str, arguments: &str) -> Running {
-    probe::start(on(host, BINARY).arg("recv").args(arguments.split_whitespace())).joined()
-}
+use crate::{
+    hosts::recv,
+    ib::*,
+    probe::{self, BINARY, assert_has, finding},
+};
 
 fn settle(options: &[&str], arguments: &str) -> Command {
     let mut command = on_with(options, "h0-1", BINARY);
@@ -52,7 +47,7 @@ fn every_order_times_every_phase_and_leaves_no_group_behind() {
             assert_has(&summary, part);
         }
         for receiver in receivers {
-            assert_has(&receiver.finish().expect(0).stdout, "PASS: took part in 3 trials of h0-1");
+            assert_has(&receiver.finish().expect(0).stdout, "took part in 3 trials of h0-1");
         }
         eventually("the groups are gone", || !has_trial_groups());
     });

@@ -1,0 +1,58 @@
+//! The flags that shape a blast, and those that make several runs of one.
+
+use std::collections::HashSet;
+
+use crate::{hosts::*, ib::*, probe};
+
+#[test]
+fn each_size_and_repeat_is_a_run_with_a_fresh_join() {
+    in_lab(Lab::small(), || {
+        let receiver = recv(RECEIVER, "");
+        let reports = start_send(SENDER, "--size 32,500..2048 --repeat 2 --label rack=4").finish().reports(0);
+        let sizes = Vec::from_iter(reports.iter().map(|report| report.parameters.as_ref().unwrap().size_bytes));
+        assert_eq!(sizes, [32, 500, 1000, 2000, 2048].repeat(2));
+        assert_eq!((joined_mlids(SENDER).len(), &*reports[9].labels["rack"]), (10, "4"));
+        assert_eq!(HashSet::<_>::from_iter(reports.iter().map(|report| &report.run_id)).len(), 10);
+        assert_eq!(receiver.finish().reports(0).len(), 10);
+    });
+}
+
+#[test]
+fn each_group_and_qp_is_accounted_for_by_itself() {
+    in_lab(Lab::small(), || {
+        let _receiver = recv(RECEIVER, "--groups 16 --qps 2");
+        let report = send("--groups 16 --qps 3 --count 20 --cpus 0", 0);
+        let streams = report.deliveries.iter().map(|each| (each.sender_qp, each.receiver_qp, each.group_index));
+        assert_eq!(HashSet::<_>::from_iter(streams).len(), 96);
+        assert!(report.deliveries.iter().all(|delivery| delivery.received == 20));
+        assert_eq!(report.sent.unwrap().messages, 960);
+    });
+}
+
+#[test]
+fn every_sample_is_echoed_by_every_receiver() {
+    in_lab(Lab::small(), || {
+        let _receivers = [RECEIVER, "h1-1"].map(|host| recv(host, ""));
+        let report = send("-r 2 --latency --count 40 --rate 200 --burst 4", 0);
+        assert_eq!(report.latency.len(), 2);
+        for latency in report.latency {
+            assert_eq!((latency.samples, &*latency.clock), (10, "CLOCK_MONOTONIC"));
+            assert_eq!(latency.histogram_ns.iter().map(|bucket| bucket[1]).sum::<u64>(), latency.answered);
+            assert!(Some(0.0) < latency.min_us && latency.p50_us <= latency.p9999_us);
+        }
+    });
+}
+
+#[test]
+fn a_terminal_shows_progress_and_a_pipe_does_not() {
+    in_lab(Lab::small(), || {
+        let line = format!("on {SENDER} mcast-probe send --timeout 2s");
+        let on_terminal = probe::run(std::process::Command::new("script").env("TERM", "xterm").args([
+            "-qec",
+            &format!("stty cols 100 rows 40; {line}"),
+            "/dev/null",
+        ]));
+        probe::assert_has(&on_terminal.expect(3).stdout, "waiting: 0 of 1 receiver heard after");
+        assert_eq!(probe::run(&mut mcast_probe(SENDER, "send --timeout 700ms")).expect(3).stderr, "");
+    });
+}
