@@ -52,6 +52,8 @@ fn under_mpirun() {
 #[test]
 fn under_srun() {
     in_lab(lab(), || {
+        // Slurm's getaddrinfo ignores IPv4 on a host whose only address is 127.0.0.1.
+        stdout_of(Command::new("ip").args(["address", "add", "127.0.0.2/8", "dev", "lo"]));
         let folder = tempfile::tempdir().unwrap();
         let (state, settings) = (folder.path().display(), folder.path().join("slurm.conf"));
         let text = format!(

@@ -94,8 +94,7 @@ pub fn in_lab(lab: Lab, body: impl FnOnce()) {
     let scratch = tempfile::tempdir().unwrap();
     let mut command = Command::new(if lab.isolated { "unshare" } else { "env" });
     if lab.isolated {
-        // getaddrinfo ignores IPv4 on a host whose only address is 127.0.0.1.
-        let network = "hostname localhost; ip link set lo up; ip address add 127.0.0.2/8 dev lo; exec \"$@\"";
+        let network = "hostname localhost; ip link set lo up; exec \"$@\"";
         command.args((!nix::unistd::geteuid().is_root()).then_some("--map-root-user"));
         command.args(["--net", "--uts", "sh", "-ec", network, "sh"]);
     }

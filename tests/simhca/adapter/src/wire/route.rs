@@ -227,6 +227,10 @@ impl Routes {
         if self.latest.as_ref().is_none_or(|(_, route)| route.epochs != now) {
             // The old route lives until the new one is found, and so do its mappings.
             self.latest = Some((*destination, Route::find(source, *destination)));
+            // A route to a QP that has gone would keep its memory mapped.
+            self.earlier.retain(|destination, route| {
+                destination.address.lid >= FIRST_MLID || route.epochs == epochs(&HOST.subnet, destination.address.lid)
+            });
         }
         &self.latest.as_ref().expect("set above").1
     }
