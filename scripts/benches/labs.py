@@ -111,4 +111,4 @@ def receiver(host: Host, arguments: str = "--keep") -> Iterator["subprocess.Pope
 def journal() -> list[tuple[float, list[str]]]:
     """The InfiniBand lab's joins and table changes, each with its time in seconds."""
     lines = Path(os.environ["SIMHCA_LAB"], "journal").read_text().splitlines()
-    return [(float(line.split()[0]), line.split()[1:]) for line in lines]
+    return [(int(line.split()[0]) / 1e9, line.split()[1:]) for line in lines]

@@ -12,13 +12,11 @@ use crate::{
     model::Parameters,
     protocol::{
         message::{Message, Total},
-        wire::{self, Control, DATA_HEADER_BYTES, MAX_SEQUENCE, Packet, RunId, Stamp},
+        wire::{self, Control, DATA_HEADER_BYTES, MAX_SEQUENCE, Number, Packet, RunId, Stamp},
     },
-    rdma::{self, Destination, RecvRing, SendRing},
+    rdma::{self, CHAIN, Destination, RecvRing, SendRing},
 };
 
-/// Messages in one post.
-const CHAIN: usize = 64;
 /// Echoes are polled between posts, so a long chain would add to their time.
 const CHAIN_WITH_ECHOES: usize = 8;
 /// How long after the last echo the rest are given up.
@@ -100,6 +98,9 @@ impl Blast {
         // After an outage the schedule starts afresh: making up for it would be a burst that nobody asked for.
         let schedule = Schedule { start, first: self.sent_to_all(), pacer: self.pacer };
         let timed = stop_at.is_some() || self.pacer.is_some() || self.sampler.is_some();
+        // Groups take turns by the chain. One group needs the clock and the stop flag less often.
+        let stride =
+            if groups.len() == 1 && self.sampler.is_none() { chain.max(qp.sends.depth()) } else { chain } as u64;
         let mut idle_since = None;
         loop {
             let sent = self.sent_to_all();
@@ -119,7 +120,7 @@ impl Blast {
                 continue;
             }
             // A round that an outage cut short is finished first, so that all groups get the same count.
-            let due = schedule.due_by(time).min(self.count).clamp(sent + 1, sent + chain as u64).max(self.streams[0].1);
+            let due = schedule.due_by(time).min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].1);
             for (group, destination) in groups.iter().enumerate() {
                 self.send_to(qp, group, destination, due, chain, (time, &schedule))?;
             }
@@ -146,6 +147,14 @@ impl Blast {
             self.streams[group].1 += count as u64;
             let write = |slot: &mut [u8], word| slot[..DATA_HEADER_BYTES].copy_from_slice(&stamp.header(word));
             match self.sampler.as_mut().filter(|_| group == 0) {
+                // With one group, every slot names its stream already.
+                None if self.streams.len() == 1 => {
+                    let mut number = stamp.number(sequence);
+                    qp.sends.post(destination, count, self.size, |slot| {
+                        slot[Number::PLACE].copy_from_slice(&number.bytes());
+                        number = number.next();
+                    })?
+                }
                 None => qp.sends.post(destination, count, self.size, |slot| {
                     write(slot, sequence);
                     sequence += 1;

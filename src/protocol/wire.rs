@@ -94,13 +94,44 @@ impl Stamp {
     /// `word` is a sequence number, or what [`echo_word`] made of one.
     #[inline]
     pub fn header(&self, word: u64) -> [u8; DATA_HEADER_BYTES] {
-        // An odd multiplier maps different words to different checks.
-        let check = word.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(self.key);
+        self.header_with(self.number(word))
+    }
+
+    #[inline]
+    pub fn number(&self, word: u64) -> Number {
+        Number([word, word.wrapping_mul(Number::CHECK_STEP).wrapping_add(self.key)])
+    }
+
+    #[inline]
+    pub fn header_with(&self, number: Number) -> [u8; DATA_HEADER_BYTES] {
         let mut header = [0; DATA_HEADER_BYTES];
         header[..16].copy_from_slice(&self.prefix);
-        header[16..24].copy_from_slice(&word.to_le_bytes());
-        header[24..].copy_from_slice(&check.to_le_bytes());
+        header[Number::PLACE].copy_from_slice(&number.bytes());
         header
+    }
+}
+
+/// The half of a header that changes: the word and its check. The next one is a single vector addition away.
+#[derive(Clone, Copy)]
+pub struct Number([u64; 2]);
+
+impl Number {
+    pub const PLACE: std::ops::Range<usize> = 16..DATA_HEADER_BYTES;
+    /// Odd, so that different words have different checks.
+    const CHECK_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+    pub fn word(self) -> u64 {
+        self.0[0]
+    }
+
+    #[inline]
+    pub fn next(self) -> Self {
+        Self([self.0[0].wrapping_add(1), self.0[1].wrapping_add(Self::CHECK_STEP)])
+    }
+
+    #[inline]
+    pub fn bytes(self) -> [u8; 16] {
+        zerocopy::transmute!(self.0.map(u64::to_le))
     }
 }
 

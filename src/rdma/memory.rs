@@ -2,6 +2,7 @@
 
 use std::{
     alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error},
+    ops::Range,
     ptr::NonNull,
     sync::Arc,
 };
@@ -36,12 +37,20 @@ impl Slots {
         Ok(Self { base, layout, region, stride, _adapter: adapter.clone() })
     }
 
+    /// Where each of these slots starts.
+    #[inline]
+    pub fn addresses(&self, slots: Range<usize>) -> impl Iterator<Item = u64> + use<> {
+        assert!(slots.end * self.stride <= self.layout.size());
+        let (base, stride) = (self.base.as_ptr().expose_provenance(), self.stride);
+        slots.map(move |index| (base + index * stride) as u64)
+    }
+
     /// A scatter-gather entry for `length` bytes, `offset` into a slot.
     pub fn entry(&self, index: usize, offset: usize, length: usize) -> ibv_sge {
-        assert!(offset + length <= self.stride && (index + 1) * self.stride <= self.layout.size());
-        let address = self.base.as_ptr().expose_provenance() + index * self.stride + offset;
+        assert!(offset + length <= self.stride);
+        let addr = self.addresses(index..index + 1).sum::<u64>() + offset as u64;
         // SAFETY: the region is live.
-        ibv_sge { addr: address as u64, length: length as u32, lkey: unsafe { self.region.as_ref().lkey } }
+        ibv_sge { addr, length: length as u32, lkey: unsafe { self.region.as_ref().lkey } }
     }
 }
 

@@ -21,7 +21,7 @@ pub use device::{Device, Limits, PortState, devices};
 use nix::errno::Errno;
 pub use queue_pair::{Attachment, QueuePair, Shape};
 pub use recv_ring::{CountingRing, Datagram, RecvRing};
-pub use send_ring::SendRing;
+pub use send_ring::{CHAIN, SendRing};
 pub use wakeup::{Wakeup, wakeup};
 
 /// Every UD receive starts with this much routing header (ibv_post_recv(3)).

@@ -12,19 +12,24 @@ use rdma_sys::*;
 use super::{AddressHandle, Destination, QueuePair, Result, Shape, check, completion::completion_space};
 use crate::model::{QKey, Qpn};
 
+/// The most messages in one post.
+pub const CHAIN: usize = 64;
+
 pub struct SendRing {
     /// Declared first, so that the queue pair can go before the handles that its sends use.
     pair: Arc<QueuePair>,
+    /// One chain's worth: the driver has copied a request when the post returns, and so few stay in the L1 cache.
     requests: Box<[ibv_send_wr]>,
     entries: Box<[ibv_sge]>,
+    depth: usize,
     completions: Box<[MaybeUninit<ibv_wc>]>,
     capacity_bytes: usize,
     next: usize,
     posted: u64,
     completed: u64,
-    /// The latest target and length, and the value of `posted` from which every request has them.
+    /// The latest target and length, and how many requests have them.
     aim: (*mut ibv_ah, Qpn, QKey, usize),
-    aimed_since: u64,
+    aimed: usize,
     /// Each handle in use, with the value of `posted` after its last send.
     handles: VecDeque<(u64, Arc<AddressHandle>)>,
 }
@@ -35,9 +40,9 @@ unsafe impl Send for SendRing {}
 impl SendRing {
     pub(super) fn new(pair: Arc<QueuePair>, shape: Shape) -> Self {
         let depth = shape.send_depth;
-        let mut entries: Box<[_]> = (0..depth).map(|index| pair.send_slots.entry(index, 0, shape.send_bytes)).collect();
+        let mut entries: Box<[_]> = (0..depth.min(CHAIN)).map(|_| pair.send_slots.entry(0, 0, 0)).collect();
         // SAFETY: all zeroes is a valid request.
-        let mut requests: Box<[ibv_send_wr]> = (0..depth).map(|_| unsafe { zeroed() }).collect();
+        let mut requests: Box<[ibv_send_wr]> = entries.iter().map(|_| unsafe { zeroed() }).collect();
         let (first_request, first_entry) = (requests.as_mut_ptr(), entries.as_mut_ptr());
         for (index, request) in requests.iter_mut().enumerate() {
             request.next = first_request.wrapping_add(index + 1);
@@ -49,13 +54,14 @@ impl SendRing {
             pair,
             requests,
             entries,
+            depth,
             completions: completion_space(16),
             capacity_bytes: shape.send_bytes,
             next: 0,
             posted: 0,
             completed: 0,
             aim: (ptr::null_mut(), Qpn(0), QKey(0), 0),
-            aimed_since: 0,
+            aimed: 0,
             handles: VecDeque::with_capacity(depth),
         }
     }
@@ -65,7 +71,7 @@ impl SendRing {
     }
 
     pub fn depth(&self) -> usize {
-        self.requests.len()
+        self.depth
     }
 
     pub fn in_flight(&self) -> usize {
@@ -74,7 +80,7 @@ impl SendRing {
 
     /// The longest chain that can be posted now.
     pub fn room(&self) -> usize {
-        (self.depth() - self.in_flight()).min(self.depth() - self.next)
+        (self.depth() - self.in_flight()).min(self.depth() - self.next).min(CHAIN)
     }
 
     /// Frees the slots of finished sends.
@@ -100,9 +106,9 @@ impl SendRing {
     /// Writes `message` into every slot, so that later sends need only change its header.
     pub fn fill(&mut self, message: &[u8]) {
         assert!(self.in_flight() == 0 && message.len() <= self.capacity_bytes);
-        for entry in &self.entries {
+        for address in self.pair.send_slots.addresses(0..self.depth) {
             // SAFETY: no send is in flight, and the slot holds `capacity_bytes`.
-            unsafe { slot(entry, message.len()) }.copy_from_slice(message);
+            unsafe { slot(address, message.len()) }.copy_from_slice(message);
         }
     }
 
@@ -126,14 +132,15 @@ impl SendRing {
         mut write: impl FnMut(&mut [u8]),
     ) -> Result<()> {
         assert!((1..=self.room()).contains(&count) && bytes <= self.capacity_bytes);
-        let chain = self.next..self.next + count;
         self.aim(to, count, bytes);
-        for entry in &self.entries[chain.clone()] {
+        let addresses = self.pair.send_slots.addresses(self.next..self.next + count);
+        for (entry, address) in self.entries[..count].iter_mut().zip(addresses) {
+            entry.addr = address;
             // SAFETY: `room` shows that the slot is not in flight, and it holds `capacity_bytes`.
-            write(unsafe { slot(entry, bytes) });
+            write(unsafe { slot(address, bytes) });
         }
         self.posted += count as u64;
-        self.next = if chain.end == self.depth() { 0 } else { chain.end };
+        self.next = if self.next + count == self.depth { 0 } else { self.next + count };
         match self.handles.back_mut() {
             Some((until, handle)) if Arc::ptr_eq(handle, &to.handle) => *until = self.posted,
             _ => self.handles.push_back((self.posted, to.handle.clone())),
@@ -143,41 +150,39 @@ impl SendRing {
         // SAFETY: the chain lies within `requests`, is cut at its end for the call, and its buffers and handle
         // stay untouched until `reap` has seen its completion.
         let status = unsafe {
-            let last = requests.add(chain.end - 1);
+            let last = requests.add(count - 1);
             let (next, flags) = ((*last).next, (*last).send_flags);
             (*last).next = ptr::null_mut();
             (*last).send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             (*last).wr_id = self.posted;
-            let status = ibv_post_send(self.pair.raw(), requests.add(chain.start), &mut ptr::null_mut());
+            let status = ibv_post_send(self.pair.raw(), requests, &mut ptr::null_mut());
             ((*last).next, (*last).send_flags) = (next, flags);
             status
         };
         check("post a send", status)
     }
 
-    /// Points the next `count` requests at the target, unless a whole lap of the ring already has.
+    /// Points the first `count` requests at the target, unless they already are.
     #[inline]
     fn aim(&mut self, to: &Destination, count: usize, bytes: usize) {
         let aim = (to.handle.raw(), to.qpn, to.qkey, bytes);
         if aim != self.aim {
-            (self.aim, self.aimed_since) = (aim, self.posted);
-        }
-        if self.posted - self.aimed_since >= self.depth() as u64 {
-            return;
+            (self.aim, self.aimed) = (aim, 0);
         }
         let flags = if bytes <= self.pair.inline_bytes { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
-        for index in self.next..self.next + count {
+        for index in self.aimed..count {
             self.requests[index].wr.ud = ud_t { ah: aim.0, remote_qpn: to.qpn.0, remote_qkey: to.qkey.0 };
             self.requests[index].send_flags = flags;
             self.entries[index].length = bytes as u32;
         }
+        self.aimed = self.aimed.max(count);
     }
 }
 
 /// # Safety
-/// The entry's slot holds `bytes`, and neither the adapter nor another reference is using it.
+/// The slot holds `bytes`, and neither the adapter nor another reference is using it.
 #[inline]
-unsafe fn slot<'a>(entry: &ibv_sge, bytes: usize) -> &'a mut [u8] {
+unsafe fn slot<'a>(address: u64, bytes: usize) -> &'a mut [u8] {
     // SAFETY: the caller's promise.
-    unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(entry.addr as usize), bytes) }
+    unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address as usize), bytes) }
 }

@@ -227,7 +227,7 @@ mod tests {
     #[test]
     fn damage_to_any_byte_is_corrupted_and_stays_lost() {
         let ours = run("", 1);
-        for size in [32, 33, 47, 48, 64, 65, 96, 100, 129, 1024] {
+        for size in [32, 33, 47, 48, 63, 64, 65, 96, 97, 100, 129, 160, 161, 1024] {
             for index in 0..size {
                 let mut packets = [0, 1, 2].map(|sequence| (message(ours, sequence, size), SENDER));
                 packets[1].0[index] ^= 0x40;

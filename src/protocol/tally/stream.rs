@@ -69,19 +69,34 @@ impl Stream {
         packets: &mut impl Iterator<Item = R>,
     ) -> Option<R> {
         let Some(pattern) = PATTERN.get(DATA_HEADER_BYTES..self.size) else { return packets.next() };
-        let (stamp, first) = (self.stamp, self.ledger.next());
-        let mut next = first;
+        // A call to memcmp costs more than comparing a short payload as two blocks that may overlap.
+        match pattern.len() {
+            32..=64 => self.take_matching(now, packets, |payload| has_same_ends::<32>(payload, pattern)),
+            65..=128 => self.take_matching(now, packets, |payload| has_same_ends::<64>(payload, pattern)),
+            _ => self.take_matching(now, packets, |payload| payload == pattern),
+        }
+    }
+
+    #[inline]
+    fn take_matching<R: Received>(
+        &mut self,
+        now: Duration,
+        packets: &mut impl Iterator<Item = R>,
+        is_intact: impl Fn(&[u8]) -> bool,
+    ) -> Option<R> {
+        let (stamp, size, first) = (self.stamp, self.size, self.ledger.next());
+        let mut next = stamp.number(first);
         let unusual = packets.find(|packet| {
-            let expected = packet
-                .bytes()
-                .split_first_chunk()
-                .is_some_and(|(header, payload)| *header == stamp.header(next) && payload == pattern);
-            next += u64::from(expected);
-            !expected
+            let message = Some(packet.bytes()).filter(|bytes| bytes.len() == size).and_then(<[u8]>::split_first_chunk);
+            if message.is_some_and(|(header, payload)| *header == stamp.header_with(next) && is_intact(payload)) {
+                next = next.next();
+                return false;
+            }
+            true
         });
-        if next > first {
-            self.ledger.advance(next - first);
-            self.note_arrivals(now, next - first);
+        if let taken @ 1.. = next.word() - first {
+            self.ledger.advance(taken);
+            self.note_arrivals(now, taken);
         }
         unusual
     }
@@ -156,4 +171,9 @@ impl Stream {
             queue_low_water: (queue_depth - self.peak_backlog) as u32,
         }
     }
+}
+
+#[inline(always)]
+fn has_same_ends<const N: usize>(payload: &[u8], pattern: &[u8]) -> bool {
+    payload.first_chunk::<N>() == pattern.first_chunk() && payload.last_chunk::<N>() == pattern.last_chunk()
 }

@@ -4,11 +4,10 @@ use super::{TURN, Test};
 use crate::{
     datapath::{now, wait},
     model::Finding,
-    rdma::{Destination, SendRing},
+    rdma::{CHAIN, Destination, SendRing},
     session::{Result, interrupt::Interrupt},
 };
 
-const CHAIN: usize = 64;
 /// Keeps the adapter busy while the next chain is posted.
 pub const DEPTH: usize = 4 * CHAIN;
 

@@ -5,7 +5,7 @@ use super::cq::SendCompletion;
 use super::memory::{Ah, permits};
 use super::qp::{MAX_SGES, Qp, pieces};
 use crate::host::SETTINGS;
-use crate::wire::route::{Destination, Routes, Source};
+use crate::wire::route::{BURST, Destination, Outgoing, Routes, Source};
 use crate::{Errno, lock, require};
 use libc::c_int;
 use rdma_sys::ibv_qp_state::{IBV_QPS_RTS, IBV_QPS_SQE};
@@ -44,6 +44,8 @@ pub struct SendQueue {
     pub builder_error: Option<Errno>,
     discard: Option<Discard>,
     routes: Routes,
+    /// The places and lengths of checked entries that have one destination, and leave together.
+    burst: Vec<(usize, u16)>,
 }
 
 impl SendQueue {
@@ -68,6 +70,7 @@ impl SendQueue {
             builder_error: None,
             discard: SETTINGS.discard,
             routes: Routes::default(),
+            burst: Vec::with_capacity(BURST),
         }
     }
 
@@ -144,9 +147,12 @@ impl SendQueue {
             }
             let entry = &self.entries[place];
             if entry.signalled || status != IBV_WC_SUCCESS {
-                qp.send_cq.complete_send(SendCompletion { qp, wr_id: entry.wr_id, status, retired: number + 1 });
+                let completion = SendCompletion { qp, wr_id: entry.wr_id, status, retired: number + 1 };
+                self.flush();
+                qp.send_cq.complete_send(completion);
             }
         }
+        self.flush();
         self.taken = self.written;
     }
 
@@ -162,15 +168,29 @@ impl SendQueue {
             return IBV_WC_LOC_PROT_ERR;
         }
         match length {
-            // SAFETY: the pieces are registered or inline, and this is their length.
-            0..=MTU => unsafe {
-                self.routes.to(self.source, &entry.destination).carry(pieces, length as u16, entry.immediate)
-            },
+            0..=MTU => {
+                let turns = |&(last, _): &(usize, u16)| self.entries[last].destination != entry.destination;
+                if self.burst.len() == BURST || self.burst.last().is_some_and(turns) {
+                    self.flush();
+                }
+                self.burst.push((place, length as u16));
+            }
             // Too long for the link: nothing is sent, and nothing says so.
             _ if length <= LONGEST_MESSAGE => {}
             _ => return IBV_WC_LOC_LEN_ERR,
         }
         IBV_WC_SUCCESS
+    }
+
+    fn flush(&mut self) {
+        let Some(&(first, _)) = self.burst.first() else { return };
+        let packets = self.burst.iter().map(|&(place, length)| {
+            let entry = &self.entries[place];
+            Outgoing { pieces: &entry.pieces[..entry.count], length, immediate: entry.immediate }
+        });
+        // SAFETY: `transmit` found the pieces registered or inline, and this is their length.
+        unsafe { self.routes.to(self.source, &self.entries[first].destination).carry(packets) };
+        self.burst.clear();
     }
 
     /// # Safety

@@ -146,11 +146,11 @@ impl Ring {
         })
     }
 
-    /// Adds a packet, unless no receive is posted.
+    /// Adds packets for as long as receives are posted, and returns how many.
     ///
     /// # Safety
-    /// The pieces must be readable, and add up to `headers.length`, which is at most the MTU.
-    pub unsafe fn push(&self, headers: &Headers, pieces: &[ibv_sge]) -> bool {
+    /// Each packet's pieces must be readable, and add up to its `length`, which is at most the MTU.
+    pub unsafe fn push<'a>(&self, packets: impl Iterator<Item = (Headers, &'a [ibv_sge])>) -> u32 {
         let senders = &self.head.senders;
         // SAFETY: `create` made the mutex.
         let holder_died = unsafe { libc::pthread_mutex_lock(senders.lock.get()) } == libc::EOWNERDEAD;
@@ -160,27 +160,32 @@ impl Ring {
             // SAFETY: this thread holds it.
             unsafe { libc::pthread_mutex_consistent(senders.lock.get()) };
         }
-        if number >= senders.limit.load(Relaxed) {
-            senders.limit.store(self.head.granted.0.load(Acquire), Relaxed);
-        }
-        let granted = number < senders.limit.load(Relaxed);
-        if granted {
+        let first = number;
+        for (headers, pieces) in packets {
+            if number >= senders.limit.load(Relaxed) {
+                senders.limit.store(self.head.granted.0.load(Acquire), Relaxed);
+                if number >= senders.limit.load(Relaxed) {
+                    break;
+                }
+            }
             let slot = self.slot(number);
             let mut target = self.payload(number, headers.length);
             // SAFETY: the slot is granted and the lock is held. The caller vouches for the pieces.
             unsafe {
-                slot.headers.get().write(*headers);
+                slot.headers.get().write(headers);
                 for piece in pieces {
                     target.copy_from_nonoverlapping(piece.addr as *const u8, piece.length as usize);
                     target = target.add(piece.length as usize);
                 }
             }
-            slot.filled.store(number + 1, Release);
+            number += 1;
+            slot.filled.store(number, Release);
+            senders.next.store(number, Release);
         }
-        senders.next.store(number + u64::from(granted), Release);
+        senders.next.store(number, Release);
         // SAFETY: this thread holds it.
         unsafe { libc::pthread_mutex_unlock(senders.lock.get()) };
-        granted
+        (number - first) as u32
     }
 
     fn attachments(&self) -> &[Attachment] {

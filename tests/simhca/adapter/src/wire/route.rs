@@ -182,29 +182,48 @@ impl Route {
         Self { epochs, headers: headers(source, address), arrivals, _others: others }
     }
 
-    /// # Safety
-    /// The pieces must be readable, and add up to `length`, which is at most the MTU.
-    pub unsafe fn carry(&self, pieces: &[ibv_sge], length: u16, immediate: Option<u32>) {
+    fn headers_of(&self, &Outgoing { length, immediate, .. }: &Outgoing) -> Headers {
         /// BTH, DETH and ICRC, which the GRH's payload length counts.
         const TRANSPORT_BYTES: u16 = 12 + 8 + 4;
         let mut headers = Headers { length, immediate: immediate.unwrap_or(0), ..self.headers };
         headers.flags |= immediate.map_or(0, |_| ibv_wc_flags::IBV_WC_WITH_IMM.0 as u8);
         let carried = length.next_multiple_of(4) + TRANSPORT_BYTES + immediate.map_or(0, |_| 4);
         put(&mut headers.grh, 4, carried.to_be_bytes());
-        for arrival in self.arrivals.iter().filter(|arrival| !arrival.faulty || admits(&arrival.port.faults)) {
+        headers
+    }
+
+    /// Carries up to [`BURST`] packets with one lock and one fence for each receiver. Taking those for each packet
+    /// would wait for another core each time, which an adapter does not.
+    ///
+    /// # Safety
+    /// Each packet's pieces must be readable, and add up to its `length`, which is at most the MTU.
+    pub unsafe fn carry<'a>(&self, packets: impl Iterator<Item = Outgoing<'a>> + Clone) {
+        for arrival in &self.arrivals {
+            let admit = |mask: u64, (bit, _)| mask | u64::from(!arrival.faulty || admits(&arrival.port.faults)) << bit;
+            let admitted = packets.clone().enumerate().fold(0, admit);
             if arrival.wrong_qkey {
-                arrival.port.qkey_violations.fetch_add(1, Relaxed);
+                arrival.port.qkey_violations.fetch_add(admitted.count_ones().into(), Relaxed);
             }
             for peer in &arrival.qps {
+                let arriving = packets.clone().enumerate().filter(|(bit, _)| admitted >> bit & 1 == 1);
                 // SAFETY: as the caller promises.
-                if !unsafe { peer.ring.push(&headers, pieces) } {
-                    arrival.port.out_of_buffer.fetch_add(1, Relaxed);
-                } else if let Some(bell) = &peer.bell {
-                    bell.ring();
+                let taken =
+                    unsafe { peer.ring.push(arriving.map(|(_, packet)| (self.headers_of(&packet), packet.pieces))) };
+                if let dropped @ 1.. = admitted.count_ones() - taken {
+                    arrival.port.out_of_buffer.fetch_add(dropped.into(), Relaxed);
                 }
+                peer.bell.iter().filter(|_| taken > 0).for_each(Bell::ring);
             }
         }
     }
+}
+
+pub const BURST: usize = u64::BITS as usize;
+
+pub struct Outgoing<'a> {
+    pub pieces: &'a [ibv_sge],
+    pub length: u16,
+    pub immediate: Option<u32>,
 }
 
 /// One QP's routes.
