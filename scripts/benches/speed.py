@@ -33,7 +33,7 @@ def start() -> Part:
 def reaction() -> Part:
     measured = {name: in_ib(LARGE, "timings.after_the_last_switch", name == "Sweeping", 15) for name in ("Idle", "Sweeping")}
     rows = [[name, spread(column(runs, 0), 1e3), spread(column(runs, 1), 1e3)] for name, runs in measured.items()]
-    heading = ["OpenSM", "Join to first message", "Last switch to first message, at most"]
+    heading = ["OpenSM", "Join to first message", "Last switch to first message"]
     return measured, Table("Readiness in the InfiniBand lab with 648 hosts, ms", heading, rows)
 
 

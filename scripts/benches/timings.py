@@ -15,10 +15,7 @@ def start_to_exit(rounds: int) -> Json:
 
 
 def after_the_last_switch(sweeping: bool, rounds: int) -> Json:
-    """The wait, and the time from the last change to a switch's table to the first message, in seconds.
-
-    The lab notes the SA's answer before the sender sees it, so the whole join is added: the result is an upper bound.
-    """
+    """The wait, and the time from the last change to a switch's table to the first message, by the lab's journal."""
     measured = []
     with receiver(ib_host("h20-1")):
         for _ in range(rounds):
@@ -27,9 +24,8 @@ def after_the_last_switch(sweeping: bool, rounds: int) -> Json:
                 run("labctl sweep")
             readiness = reports(ib_host("h0-1").probe("send"))[0]["readiness"]
             notes = journal()
-            joined = max(at for at, words in notes if words[:2] == ["joined", "h0-1"])
-            first_message = joined + (readiness["join_us"] + readiness["waited_us"]) / 1e6
-            programmed = max(at for at, words in notes if words[0] != "joined" and at < first_message)
+            first_message = max(at for at, words in notes if words[0] == "chained")
+            programmed = max(at for at, words in notes if words[0] == "programmed" and at < first_message)
             measured.append([readiness["waited_us"] / 1e6, first_message - programmed])
     return measured
 
@@ -118,8 +114,8 @@ def commands(rounds: int) -> Json:
         }
         run("labctl cap h1-2 50000")
         start = time.perf_counter()
-        found = reports(sender.probe("send --find-rate 10M"))[0]["rate_search"]["found_per_s"]
-        measured[f"send --find-rate 10M, capped at 50,000: finds {found:,.0f}"] = [[time.perf_counter() - start, None]]
+        found = reports(sender.probe("send --find-rate 10M --max-loss 0.5%"))[0]["rate_search"]["found_per_s"]
+        measured[f"send --find-rate 10M --max-loss 0.5%, capped at 50,000: finds {found:,.0f}"] = [[time.perf_counter() - start, None]]
         run("labctl cap h1-2 0")
     for ranks, flags in [(8, ""), (32, ""), (32, "--all-at-once")]:
         measured[f"mesh {flags}".strip() + f", {ranks} ranks"] = [[mesh_seconds(ranks, flags), None] for _ in range(rounds)]

@@ -3,7 +3,7 @@
 use crate::{Errno, errno_of};
 use simhca::link::Link;
 use simhca::mapping::Mapping;
-use simhca::paths::Lab;
+use simhca::paths::{Journal, Lab};
 use simhca::settings::Settings;
 use simhca::subnet::{self, Subnet};
 use std::path::PathBuf;
@@ -17,11 +17,13 @@ pub static HOST: LazyLock<Host> = LazyLock::new(|| {
     let lab = Lab::from_environment().expect("the simulated adapter needs a lab");
     let subnet = Subnet::open(&lab).expect("the lab is running");
     let index = subnet.topology().host(&SETTINGS.host).expect("`on` checked the name");
-    Host { lab, subnet, index, owner: OnceLock::new(), handles: AtomicU32::new(1) }
+    let journal = Journal::open(&lab).expect("the lab's folder takes the journal");
+    Host { journal, lab, subnet, index, owner: OnceLock::new(), handles: AtomicU32::new(1) }
 });
 
 pub struct Host {
     pub lab: Lab,
+    pub journal: Journal,
     pub subnet: Mapping<Subnet>,
     pub index: usize,
     /// The connection whose end makes the fabric process remove this process's queues.

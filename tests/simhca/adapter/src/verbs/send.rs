@@ -4,7 +4,7 @@
 use super::cq::SendCompletion;
 use super::memory::{Ah, permits};
 use super::qp::{MAX_SGES, Qp, pieces};
-use crate::host::SETTINGS;
+use crate::host::{HOST, SETTINGS};
 use crate::wire::route::{BURST, Destination, Outgoing, Routes, Source};
 use crate::{Errno, lock, require};
 use libc::c_int;
@@ -43,6 +43,8 @@ pub struct SendQueue {
     /// The first error since `ibv_wr_start`.
     pub builder_error: Option<Errno>,
     discard: Option<Discard>,
+    /// The first chain is noted in the journal, where it marks the start of a blast.
+    has_chained: bool,
     routes: Routes,
     /// The places and lengths of checked entries that have one destination, and leave together.
     burst: Vec<(usize, u16)>,
@@ -69,6 +71,7 @@ impl SendQueue {
             taken: 0,
             builder_error: None,
             discard: SETTINGS.discard,
+            has_chained: false,
             routes: Routes::default(),
             burst: Vec::with_capacity(BURST),
         }
@@ -130,6 +133,9 @@ impl SendQueue {
     }
 
     pub fn ring_doorbell(&mut self, qp: &Qp) {
+        if self.written - self.taken > 1 && !std::mem::replace(&mut self.has_chained, true) {
+            HOST.journal.note(format_args!("chained {}", SETTINGS.host));
+        }
         let discard_from = match self.discard {
             Some(Discard::After(count)) => count,
             Some(Discard::Chained) if self.written - self.taken > 1 => 0,

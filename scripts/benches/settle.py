@@ -1,0 +1,100 @@
+"""How long a join takes to deliver, from 8 to 7,776 hosts and on Soft-RoCE. It takes about 15 minutes."""
+
+import argparse
+import math
+from html import escape
+
+from labs import ROOT, Json, in_guest, in_ib
+from results import Table, digits, spread, write
+
+# The lab's shape, and the receiver on its last leaf.
+SUBNETS = {8: ("2 4 2", "h1-2"), 648: ("36 18 18", "h35-2"), 3888: ("108 36 36", "h107-2"), 7776: ("216 36 36", "h215-2")}
+CONDITIONS = {"idle": 30, "sweeping": 10, "join storm": 10, "lost MADs": 10}
+ORDERS = ["receiver-last", "together"]
+UNWATCHED = "switches not watched"
+Reports = dict[tuple[str, str], Json]
+
+
+def measure() -> Reports:
+    reports: Reports = {}
+    for hosts, (shape, far) in SUBNETS.items():
+        cases = {name: (name, trials, "") for name, trials in CONDITIONS.items()}
+        if hosts == 648:
+            cases["sweeping"] = ("sweeping", 30, "")
+            cases |= {f"{name}, {UNWATCHED}": (name, 30, "--no-switches") for name in ("idle", "sweeping")}
+            cases |= {f"idle, {order}": ("idle", 30, f"--order {order}") for order in ORDERS}
+        measured = in_ib(shape, "trials.on_infiniband", hosts, far, list(cases.values()))
+        reports |= {(f"{hosts:,} hosts", name): report for name, report in zip(cases, measured, strict=True)}
+        print(table(reports).markdown(), flush=True)
+    prompt, slow = in_guest("trials.on_roce", 20, "1500ms")
+    return reports | {("Soft-RoCE", "prompt switch"): prompt, ("Soft-RoCE", "switch 1.5 s late"): slow}
+
+
+def table(reports: Reports) -> Table:
+    rows = []
+    for name, report in reports.items():
+        settle = report["settle"]
+        phases = {times["phase"]: times for times in settle["phases"]}
+        wanted = [(phase, "p50_us") for phase in ("join", "sa_visible", "programmed", "first_delivery")]
+        times = [phases.get(phase, {}).get(key) for phase, key in [*wanted, ("first_delivery", "max_us"), ("leave", "p50_us")]]
+        lossy = {sleep["sleep_us"]: sleep["lossy_trials"] for sleep in settle["sleeps"]}
+        counts = [len(settle["trials"]), lossy[0], settle["lossy_after_sa"], lossy[3_000_000]]
+        cells = ["-" if time is None else digits(time / 1000) for time in times]
+        rows.append([*name, *cells, *("-" if count is None else str(count) for count in counts)])
+    heading = ["Lab", "Condition", "Join", "Listed", "Programmed", "Delivered", "Delivered, worst", "Flow after leave"]
+    heading += ["Trials", "Lossy with no wait", "after the SA", "after 3 s"]
+    return Table("Median ms of each phase, and trials that would have lost messages", heading, rows)
+
+
+def plot(reports: Reports) -> str:
+    """Each trial's first delivery on a logarithmic axis, against mckey's three seconds."""
+    shown = {name: report for name, report in reports.items() if "," not in name[1]}
+    left, width, step = 215, 520, 19
+    bottom = 30 + step * len(shown)
+
+    def x(micros: float) -> float:
+        return round(left + width * (math.log10(max(micros, 10)) - 1) / 7, 1)
+
+    def text(at: float, y: float, words: str, anchor: str, colour: str = "#222") -> str:
+        return f'<text x="{at}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(words)}</text>'
+
+    def line(micros: float, colour: str) -> str:
+        return f'<line x1="{x(micros)}" x2="{x(micros)}" y1="24" y2="{bottom}" stroke="{colour}"/>'
+
+    parts = ['<rect width="100%" height="100%" fill="#fff"/>']
+    for decade, label in enumerate(["10 µs", "100 µs", "1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"], 1):
+        parts += [line(10**decade, "#ddd"), text(x(10**decade), bottom + 16, label, "middle")]
+    parts += [line(3e6, "#c22"), text(x(3e6), 17, "mckey's sleep(3)", "middle", "#c22")]
+    for row, (name, report) in enumerate(shown.items()):
+        y = 40 + step * row
+        parts.append(text(left - 10, y + 4, ", ".join(name), "end"))
+        for trial in report["settle"]["trials"]:
+            micros = report["settle"]["trial_timeout_us"] if trial["first_delivery_us"] is None else trial["first_delivery_us"]
+            colour = "#c22" if micros > 3e6 else "#16a"
+            parts.append(f'<circle cx="{x(micros)}" cy="{y}" r="4" fill="{colour}" fill-opacity=".45"/>')
+    caption = "From the last join to the first delivery; a dot for each trial. Real OpenSM, simulated switches."
+    parts.append(text(left + width / 2, bottom + 36, caption, "middle"))
+    size = f'width="{left + width + 30}" height="{bottom + 46}" font-family="sans-serif" font-size="12"'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>\n' + "\n".join(parts) + "\n</svg>\n"
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="scripts/bench settle", description=__doc__).parse_args()
+    reports = measure()
+    shape, far = SUBNETS[7776]
+    race = in_ib(shape, "trials.in_fresh_sweeps", far, 8)
+    passed = [sum(race["mckey"]), sum(lost == 0 for lost, _ in race["send"])]
+    rows = [
+        ["mckey", f"{passed[0]} of {len(race['mckey'])}", "-"],
+        ["mcast-probe", f"{passed[1]} of {len(race['send'])}", spread([ready for _, ready in race["send"]], 1e-3)],
+    ]
+    heading = ["Program", "Runs that lost nothing", "Join-to-ready, ms"]
+    tables = [table(reports), Table("Started as a heavy sweep of 7,776 hosts begins", heading, rows)]
+    trials = {", ".join(name): report["settle"] for name, report in reports.items()}
+    write("settle", tables, {"trials": trials, "in_fresh_sweeps": race})
+    (ROOT / "results/settle.svg").write_text(plot(reports))
+    print(*(each.markdown() for each in tables), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

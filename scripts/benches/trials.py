@@ -1,0 +1,76 @@
+"""The trials of the settle study. Runs inside a lab."""
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Iterator
+
+from labs import Host, Json, background, guest_host, ib_host, receiver, reports, run
+
+SENDER = ib_host("h0-1")
+PATIENCE = "--timeout 5min --trial-timeout 2min"
+
+
+def settle(sender: Host, trials: int, flags: str) -> Json:
+    """A trial that times out fails the run, and is a result like any other."""
+    return reports(sender.probe(f"settle --trials {trials} {PATIENCE} {flags}"), codes=(0, 1))[0]
+
+
+@contextlib.contextmanager
+def condition(name: str, hosts: int, far: str) -> Iterator[None]:
+    if name == "sweeping":
+        with background("sh -c 'while labctl sweep --wait; do :; done'"):
+            yield
+    elif name == "join storm":
+        with background(f"labctl storm {min(hosts, 512)} --groups 8 --duration 1h"):
+            yield
+    elif name == "lost MADs":
+        leaf = f"leaf{far[1:].split('-')[0]}"
+        run(f"""labctl console 'Error "{leaf}" 10'""")
+        yield
+        run(f"""labctl console 'Error "{leaf}" 0'""")
+    else:
+        yield
+    run("labctl sweep --wait")
+
+
+def on_infiniband(hosts: int, far: str, cases: list[tuple[str, int, str]]) -> Json:
+    measured = []
+    with receiver(ib_host(far)):
+        for name, trials, flags in cases:
+            with condition(name, hosts, far):
+                measured.append(settle(SENDER, trials, f"--gap 100ms {flags}"))
+    return measured
+
+
+def in_fresh_sweeps(far: str, rounds: int) -> Json:
+    """Stock mckey and `send`, each started as a heavy sweep begins. For mckey: whether its receiver got all ten."""
+    measured: Json = {"mckey": [], "send": []}
+    for index in range(rounds):
+        group = f"-m 239.1.1.{index}"
+        # The receiver spins while it waits, and must not slow the sweep.
+        with background(f"{ib_host(far).prefix} nice -n 19 mckey {group}") as waiting:
+            time.sleep(1)
+            run("labctl sweep")
+            run(f"{SENDER.prefix} mckey -s {group}")
+            run("labctl sweep --wait")
+            measured["mckey"].append(waiting.poll() == 0)
+        with receiver(ib_host(far), group):
+            run("labctl sweep")
+            delivery = reports(SENDER.probe(f"send {group} --timeout 2min"), codes=(0, 1))[0]["deliveries"][0]
+            measured["send"].append([delivery["lost"], delivery["join_to_ready_us"]])
+            run("labctl sweep --wait")
+    return measured
+
+
+def on_roce(trials: int, delay: str) -> Json:
+    """With a prompt switch, and with one that learns of each join late."""
+    slow = (
+        f"tc qdisc add dev h2 root handle 1: prio priomap{' 0' * 16}; tc qdisc add dev h2 parent 1:2 netem delay {delay}; "
+        "tc filter add dev h2 parent 1: protocol ip u32 match ip protocol 2 0xff flowid 1:2"
+    )
+    flags = "--gap 100ms --order receiver-last"
+    with receiver(guest_host(2)):
+        prompt = settle(guest_host(1), trials, flags)
+        subprocess.run(["sh", "-ec", slow], check=True)
+        return [prompt, settle(guest_host(1), trials, flags)]
