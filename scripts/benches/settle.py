@@ -23,9 +23,10 @@ def measure() -> Reports:
             cases["sweeping"] = ("sweeping", 30, "")
             cases |= {f"{name}, {UNWATCHED}": (name, 30, "--no-switches") for name in ("idle", "sweeping")}
             cases |= {f"idle, {order}": ("idle", 30, f"--order {order}") for order in ORDERS}
-        measured = in_ib(shape, "trials.on_infiniband", hosts, far, list(cases.values()))
-        reports |= {(f"{hosts:,} hosts", name): report for name, report in zip(cases, measured, strict=True)}
-        print(table(reports).markdown(), flush=True)
+        for name, case in cases.items():
+            print(f"{hosts:,} hosts, {name}", flush=True)
+            # A lab for each, since a storm's groups would slow the next.
+            reports[f"{hosts:,} hosts", name] = in_ib(shape, "trials.on_infiniband", hosts, far, *case)
     prompt, slow = in_guest("trials.on_roce", 20, "1500ms")
     return reports | {("Soft-RoCE", "prompt switch"): prompt, ("Soft-RoCE", "switch 1.5 s late"): slow}
 

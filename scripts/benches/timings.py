@@ -17,16 +17,18 @@ def start_to_exit(rounds: int) -> Json:
 def after_the_last_switch(sweeping: bool, rounds: int) -> Json:
     """The wait, and the time from the last change to a switch's table to the first message, by the lab's journal."""
     measured = []
-    with receiver(ib_host("h20-1")):
-        for _ in range(rounds):
+    for index in range(rounds):
+        # A fresh group, so that no earlier tree serves it.
+        group = f"-m 239.1.1.{index}"
+        with receiver(ib_host("h20-1"), group):
             run("labctl sweep --wait")
             if sweeping:
                 run("labctl sweep")
-            readiness = reports(ib_host("h0-1").probe("send"))[0]["readiness"]
-            notes = journal()
-            first_message = max(at for at, words in notes if words[0] == "chained")
-            programmed = max(at for at, words in notes if words[0] == "programmed" and at < first_message)
-            measured.append([readiness["waited_us"] / 1e6, first_message - programmed])
+            readiness = reports(ib_host("h0-1").probe(f"send {group}"))[0]["readiness"]
+        notes = journal()
+        first_message = max(at for at, words in notes if words[0] == "chained")
+        programmed = max(at for at, words in notes if words[0] == "programmed" and at < first_message)
+        measured.append([readiness["waited_us"] / 1e6, first_message - programmed])
     return measured
 
 

@@ -1,13 +1,13 @@
 """The trials of the settle study. Runs inside a lab."""
 
-import contextlib
 import subprocess
 import time
-from collections.abc import Iterator
 
 from labs import Host, Json, background, guest_host, ib_host, receiver, reports, run
 
 SENDER = ib_host("h0-1")
+# The attribute of the SMPs that write and read a switch's multicast table.
+MULTICAST_TABLE = 0x1B
 PATIENCE = "--timeout 5min --trial-timeout 2min"
 
 
@@ -16,31 +16,16 @@ def settle(sender: Host, trials: int, flags: str) -> Json:
     return reports(sender.probe(f"settle --trials {trials} {PATIENCE} {flags}"), codes=(0, 1))[0]
 
 
-@contextlib.contextmanager
-def condition(name: str, hosts: int, far: str) -> Iterator[None]:
-    if name == "sweeping":
-        with background("sh -c 'while labctl sweep --wait; do :; done'"):
-            yield
-    elif name == "join storm":
-        with background(f"labctl storm {min(hosts, 512)} --groups 8 --duration 1h"):
-            yield
-    elif name == "lost MADs":
-        leaf = f"leaf{far[1:].split('-')[0]}"
-        run(f"""labctl console 'Error "{leaf}" 10'""")
-        yield
-        run(f"""labctl console 'Error "{leaf}" 0'""")
-    else:
-        yield
-    run("labctl sweep --wait")
-
-
-def on_infiniband(hosts: int, far: str, cases: list[tuple[str, int, str]]) -> Json:
-    measured = []
-    with receiver(ib_host(far)):
-        for name, trials, flags in cases:
-            with condition(name, hosts, far):
-                measured.append(settle(SENDER, trials, f"--gap 100ms {flags}"))
-    return measured
+def on_infiniband(hosts: int, far: str, condition: str, trials: int, flags: str) -> Json:
+    loads = {
+        "sweeping": "sh -c 'while labctl sweep --wait; do :; done'",
+        "join storm": f"labctl storm {min(hosts, 512)} --groups 8 --duration 1h",
+    }
+    with receiver(ib_host(far)), background(loads.get(condition, "true")):
+        if condition == "lost MADs":
+            leaf = f"leaf{far[1:].split('-')[0]}"
+            run(f"""labctl console 'Error "{leaf}" 20 {MULTICAST_TABLE}'""")
+        return settle(SENDER, trials, f"--gap 100ms {flags}")
 
 
 def in_fresh_sweeps(far: str, rounds: int) -> Json:
