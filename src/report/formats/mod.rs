@@ -1,4 +1,4 @@
-//! Saved reports as other programs and people read them. docs/report.md describes each format.
+//! Saved reports as other programs and people read them. docs/formats.md describes each.
 
 pub mod csv;
 pub mod figures;

@@ -1,5 +1,5 @@
 //! What the parts of the InfiniBand lab share: the subnet's mirror in shared memory, and the
-//! messages to and from the fabric process. docs/infiniband-lab.md shows how they fit together.
+//! messages to and from the fabric process. docs/labs.md shows how they fit together.
 
 pub mod link;
 pub mod mad;
