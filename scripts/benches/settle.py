@@ -10,6 +10,7 @@ from results import Table, digits, spread, write
 # The lab's shape, and the receiver on its last leaf.
 SUBNETS = {8: ("2 4 2", "h1-2"), 648: ("36 18 18", "h35-2"), 3888: ("108 36 36", "h107-2"), 7776: ("216 36 36", "h215-2")}
 CONDITIONS = {"idle": 30, "sweeping": 10, "join storm": 10, "lost MADs": 10}
+RUNS = 8
 ORDERS = ["receiver-last", "together"]
 UNWATCHED = "switches not watched"
 Reports = dict[tuple[str, str], Json]
@@ -47,9 +48,8 @@ def table(reports: Reports) -> Table:
     return Table("Median ms of each phase, and trials that would have lost messages", heading, rows)
 
 
-def plot(reports: Reports) -> str:
+def plot(shown: dict[str, list[int]]) -> str:
     """Each trial's first delivery on a logarithmic axis, against mckey's three seconds."""
-    shown = {name: report for name, report in reports.items() if "," not in name[1]}
     left, width, step = 215, 520, 19
     bottom = 30 + step * len(shown)
 
@@ -66,11 +66,10 @@ def plot(reports: Reports) -> str:
     for decade, label in enumerate(["10 µs", "100 µs", "1 ms", "10 ms", "100 ms", "1 s", "10 s", "100 s"], 1):
         parts += [line(10**decade, "#ddd"), text(x(10**decade), bottom + 16, label, "middle")]
     parts += [line(3e6, "#c22"), text(x(3e6), 17, "mckey's sleep(3)", "middle", "#c22")]
-    for row, (name, report) in enumerate(shown.items()):
+    for row, (name, times) in enumerate(shown.items()):
         y = 40 + step * row
-        parts.append(text(left - 10, y + 4, ", ".join(name), "end"))
-        for trial in report["settle"]["trials"]:
-            micros = report["settle"]["trial_timeout_us"] if trial["first_delivery_us"] is None else trial["first_delivery_us"]
+        parts.append(text(left - 10, y + 4, name, "end"))
+        for micros in times:
             colour = "#c22" if micros > 3e6 else "#16a"
             parts.append(f'<circle cx="{x(micros)}" cy="{y}" r="4" fill="{colour}" fill-opacity=".45"/>')
     caption = "From the last join to the first delivery; a dot for each trial. Real OpenSM, simulated switches."
@@ -79,22 +78,37 @@ def plot(reports: Reports) -> str:
     return f'<svg xmlns="http://www.w3.org/2000/svg" {size}>\n' + "\n".join(parts) + "\n</svg>\n"
 
 
+def as_a_sweep_begins() -> tuple[Json, Table]:
+    sends = {hosts: in_ib(shape, "trials.send_as_a_sweep_begins", far, RUNS) for hosts, (shape, far) in SUBNETS.items() if hosts > 8}
+    rows = [
+        [f"{hosts:,}", "`mcast-probe send`", f"{sum(lost == 0 for lost, _ in runs)} of {RUNS}", spread([ready for _, ready in runs], 1e-3)]
+        for hosts, runs in sends.items()
+    ]
+    shape, far = SUBNETS[7776]
+    for name, case in {"": (True, False), " without its sleep": (False, False), ", with lost MADs": (True, True)}.items():
+        passed = in_ib(shape, "trials.mckey_as_a_sweep_begins", far, RUNS, *case)
+        rows.append(["7,776", f"`mckey`{name}", f"{passed} of {RUNS}", "-"])
+    heading = ["Hosts", "Program", "Runs that lost nothing", "Join-to-ready, ms"]
+    return sends, Table("A sender that starts as a heavy sweep begins", heading, rows)
+
+
 def main() -> None:
     argparse.ArgumentParser(prog="scripts/bench settle", description=__doc__).parse_args()
     reports = measure()
-    shape, far = SUBNETS[7776]
-    race = in_ib(shape, "trials.in_fresh_sweeps", far, 8)
-    passed = [sum(race["mckey"]), sum(lost == 0 for lost, _ in race["send"])]
-    rows = [
-        ["mckey", f"{passed[0]} of {len(race['mckey'])}", "-"],
-        ["mcast-probe", f"{passed[1]} of {len(race['send'])}", spread([ready for _, ready in race["send"]], 1e-3)],
-    ]
-    heading = ["Program", "Runs that lost nothing", "Join-to-ready, ms"]
-    tables = [table(reports), Table("Started as a heavy sweep of 7,776 hosts begins", heading, rows)]
+    sends, race = as_a_sweep_begins()
     trials = {", ".join(name): report["settle"] for name, report in reports.items()}
-    write("settle", tables, {"trials": trials, "in_fresh_sweeps": race})
-    (ROOT / "results/settle.svg").write_text(plot(reports))
-    print(*(each.markdown() for each in tables), sep="\n")
+    write("settle", [table(reports), race], {"trials": trials, "as_a_sweep_begins": sends})
+
+    dots = {}
+    for (lab, condition), report in reports.items():
+        if "," not in condition:
+            times = [trial["first_delivery_us"] for trial in report["settle"]["trials"]]
+            dots[f"{lab}, {condition}"] = [report["settle"]["trial_timeout_us"] if time is None else time for time in times]
+        for hosts, runs in sends.items():
+            if (lab, condition) == (f"{hosts:,} hosts", "sweeping"):
+                dots[f"{lab}, as a sweep begins"] = [ready for _, ready in runs]
+    (ROOT / "results/settle.svg").write_text(plot(dots))
+    print(table(reports).markdown(), race.markdown(), sep="\n")
 
 
 if __name__ == "__main__":

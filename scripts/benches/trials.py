@@ -1,7 +1,6 @@
 """The trials of the settle study. Runs inside a lab."""
 
 import subprocess
-import time
 
 from labs import Host, Json, background, guest_host, ib_host, receiver, reports, run
 
@@ -16,6 +15,11 @@ def settle(sender: Host, trials: int, flags: str) -> Json:
     return reports(sender.probe(f"settle --trials {trials} {PATIENCE} {flags}"), codes=(0, 1))[0]
 
 
+def lose_table_writes(host: str) -> None:
+    leaf = f"leaf{host[1:].split('-')[0]}"
+    run(f"""labctl console 'Error "{leaf}" 20 {MULTICAST_TABLE}'""")
+
+
 def on_infiniband(hosts: int, far: str, condition: str, trials: int, flags: str) -> Json:
     loads = {
         "sweeping": "sh -c 'while labctl sweep --wait; do :; done'",
@@ -23,29 +27,38 @@ def on_infiniband(hosts: int, far: str, condition: str, trials: int, flags: str)
     }
     with receiver(ib_host(far)), background(loads.get(condition, "true")):
         if condition == "lost MADs":
-            leaf = f"leaf{far[1:].split('-')[0]}"
-            run(f"""labctl console 'Error "{leaf}" 20 {MULTICAST_TABLE}'""")
+            lose_table_writes(far)
         return settle(SENDER, trials, f"--gap 100ms {flags}")
 
 
-def in_fresh_sweeps(far: str, rounds: int) -> Json:
-    """Stock mckey and `send`, each started as a heavy sweep begins. For mckey: whether its receiver got all ten."""
-    measured: Json = {"mckey": [], "send": []}
+def send_as_a_sweep_begins(far: str, rounds: int) -> Json:
+    """Messages lost, and join-to-ready in microseconds."""
+    measured = []
+    for index in range(rounds):
+        group = f"-m 239.1.1.{index}"
+        with receiver(ib_host(far), group):
+            run("labctl sweep --wait")
+            run("labctl sweep")
+            delivery = reports(SENDER.probe(f"send {group} --timeout 2min"), codes=(0, 1))[0]["deliveries"][0]
+        measured.append([delivery["lost"], delivery["join_to_ready_us"]])
+    return measured
+
+
+def mckey_as_a_sweep_begins(far: str, rounds: int, sleeps: bool, lost_writes: bool) -> int:
+    """In how many runs stock mckey's receiver got all its messages."""
+    if lost_writes:
+        lose_table_writes(far)
+    passed = 0
     for index in range(rounds):
         group = f"-m 239.1.1.{index}"
         # The receiver spins while it waits, and must not slow the sweep.
-        with background(f"{ib_host(far).prefix} nice -n 19 mckey {group}") as waiting:
-            time.sleep(1)
-            run("labctl sweep")
-            run(f"{SENDER.prefix} mckey -s {group}")
+        with background(f"{ib_host(far, '--no-sleep').prefix} nice -n 19 mckey {group}") as waiting:
             run("labctl sweep --wait")
-            measured["mckey"].append(waiting.poll() == 0)
-        with receiver(ib_host(far), group):
             run("labctl sweep")
-            delivery = reports(SENDER.probe(f"send {group} --timeout 2min"), codes=(0, 1))[0]["deliveries"][0]
-            measured["send"].append([delivery["lost"], delivery["join_to_ready_us"]])
+            run(f"{ib_host('h0-1', '' if sleeps else '--no-sleep').prefix} mckey -s {group}")
             run("labctl sweep --wait")
-    return measured
+            passed += waiting.poll() == 0
+    return passed
 
 
 def on_roce(trials: int, delay: str) -> Json:

@@ -21,7 +21,7 @@ use std::{io, time::Duration};
 use crate::{
     model::{Finding, LinkLayer, Port, Severity, congestion::Outcome},
     rdma,
-    report::{Delivery, Interval, Report, SaStatus, Verdict, gates},
+    report::{Delivery, Interval, Report, SaStatus, Verdict, gates, summary},
 };
 
 /// Why a session ended early.
@@ -112,7 +112,10 @@ fn assess(report: &mut Report) {
             let with_snapshot = |port| (port, report.snapshot_of(port));
             let ran_dry = deliveries.iter().any(|delivery| delivery.queue_low_water == 0 && delivery.lost != Some(0));
             let (sender, receiver) = (with_snapshot(&deliveries[0].sender), with_snapshot(&deliveries[0].receiver));
-            findings.extend(crate::fabric::congestion::evidence(sender, receiver, ran_dry));
+            let outages = report.outages.iter().filter(|outage| outage.receiver == deliveries[0].receiver);
+            let in_outages = outages.map(|outage| outage.lost).reduce(u64::saturating_add) == summary::lost(deliveries);
+            let evidence = crate::fabric::congestion::evidence(sender, receiver, ran_dry).into_iter();
+            findings.extend(evidence.filter(|finding| !in_outages || finding.code != "loss_unexplained"));
         }
     }
     findings.extend(report.outages.iter().map(|outage| outage.finding()));

@@ -71,7 +71,7 @@ fn the_receivers_port_flaps() {
     in_lab(Lab::small(), || {
         let report = outlive(&[RECEIVER], || flap(RECEIVER));
         assert_eq!(causes(&report), [Cause::ReceiverPortDown]);
-        assert!(report.outages[0].lost > 0);
+        assert!(report.outages[0].lost > 0 && !codes(&report).contains(&"loss_unexplained"));
     });
 }
 

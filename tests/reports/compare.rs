@@ -13,7 +13,8 @@ fn runs(side: &str, change: impl Fn(&mut Value)) -> Vec<Value> {
     for (number, report) in reports.iter_mut().enumerate() {
         (report["run_id"], report["series"]["id"]) = (json!(format!("{side}{number}")), json!(side));
         for delivery in report["deliveries"].as_array_mut().unwrap() {
-            (delivery["messages_per_s"], delivery["join_to_ready_us"]) = (json!(1e6 + 1e3 * number as f64), json!(5000 + 5 * number));
+            (delivery["messages_per_s"], delivery["join_to_ready_us"]) =
+                (json!(1e6 + 1e3 * number as f64), json!(5000 + 5 * number));
         }
         change(report);
     }
@@ -36,7 +37,10 @@ fn regressed(run: &Finished) -> Vec<(String, String, i64)> {
     let comparison: Value = serde_json::from_str(&run.stdout).unwrap();
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let rows = comparison["rows"].as_array().unwrap().iter().filter(|row| row["verdict"] == "regressed");
-    rows.map(|row| (text(&row["subject"]["host"]), text(&row["metric"]), row["change"].as_f64().unwrap().round() as i64)).collect()
+    rows.map(|row| {
+        (text(&row["subject"]["host"]), text(&row["metric"]), row["change"].as_f64().unwrap().round() as i64)
+    })
+    .collect()
 }
 
 #[test]
@@ -91,7 +95,9 @@ fn what_else_changed_is_listed() {
         report["congestion"][0]["settings"]["sl0.ccti_timer"] = json!(7);
     });
     let listed = compare(&upgraded, "").expect(0).stdout.clone();
-    ["firmware", "99.1", "2.50 Gb/s", "congestion setting sl0.ccti_timer"].iter().for_each(|part| assert_has(&listed, part));
+    ["firmware", "99.1", "2.50 Gb/s", "congestion setting sl0.ccti_timer"]
+        .iter()
+        .for_each(|part| assert_has(&listed, part));
 }
 
 #[test]
@@ -99,7 +105,9 @@ fn meshes_are_compared_by_sender_and_by_receiver() {
     let mesh = |run: u64, rate_from_2: u64| {
         let mut report = fixture("mesh").remove(0);
         (report["run_id"], report["verdict"]) = (json!(format!("{run} {rate_from_2}")), json!("pass"));
-        let row = |from| Vec::from_iter((0..4).map(|to| (to != from).then_some(run + if from == 2 { rate_from_2 } else { 1000 })));
+        let row = |from| {
+            Vec::from_iter((0..4).map(|to| (to != from).then_some(run + if from == 2 { rate_from_2 } else { 1000 })))
+        };
         report["mesh"]["messages_per_s"] = json!([0, 1, 2, 3].map(row));
         report
     };

@@ -51,7 +51,9 @@ fn the_published_schema_is_the_types_and_takes_real_reports() {
 #[test]
 fn every_way_of_keeping_reports_gives_the_same_result() {
     let (desk, reports) = (Desk::new(), fixture("repeat"));
-    let result = |contents: &[u8]| desk.save("runs.json", contents).run("report runs.json --format csv").expect(0).stdout.clone();
+    let result = |contents: &[u8]| {
+        desk.save("runs.json", contents).run("report runs.json --format csv").expect(0).stdout.clone()
+    };
     let (clean, pretty) = (lines(&reports), String::from_iter(reports.iter().map(|report| format!("{report:#}\n\n"))));
     let expected = result(clean.as_bytes());
     assert_eq!(expected.lines().count(), 21);
@@ -73,7 +75,8 @@ fn a_file_that_cannot_be_used_is_refused_by_name_and_cause() {
     desk.save("good.json", &clean).save("out.html", "kept");
     File::create(desk.path("huge.json")).unwrap().set_len(1 << 40).unwrap();
     desk.save("cut.json", &clean[..clean.len() / 2]).save("empty.json", "").save("summary.json", "PASS: 1 receiver");
-    desk.save("foreign.json", r#"{"results": []}"#).save("newer.json", clean.replace("\"schema_version\":1", "\"schema_version\":2"));
+    desk.save("foreign.json", r#"{"results": []}"#)
+        .save("newer.json", clean.replace("\"schema_version\":1", "\"schema_version\":2"));
     desk.save("damaged.json", clean.replace("\"duplicated\":", "\"duplicated\":-1,\"x\":"));
     for (name, cause) in [
         ("huge.json", "larger than 256 MiB"),
