@@ -8,7 +8,12 @@ from labs import ROOT, Json, in_guest, in_ib
 from results import Table, digits, spread, write
 
 # The lab's shape, and the receiver on its last leaf.
-SUBNETS = {8: ("2 4 2", "h1-2"), 648: ("36 18 18", "h35-2"), 3888: ("108 36 36", "h107-2"), 7776: ("216 36 36", "h215-2")}
+SUBNETS = {
+    8: ("2 4 2", "h1-2"),
+    648: ("36 18 18", "h35-2"),
+    3888: ("108 36 36", "h107-2"),
+    7776: ("216 36 36", "h215-2"),
+}
 CONDITIONS = {"idle": 30, "sweeping": 10, "join storm": 10, "lost MADs": 10}
 RUNS = 8
 ORDERS = ["receiver-last", "together"]
@@ -38,7 +43,10 @@ def table(reports: Reports) -> Table:
         settle = report["settle"]
         phases = {times["phase"]: times for times in settle["phases"]}
         wanted = [(phase, "p50_us") for phase in ("join", "sa_visible", "programmed", "first_delivery")]
-        times = [phases.get(phase, {}).get(key) for phase, key in [*wanted, ("first_delivery", "max_us"), ("leave", "p50_us")]]
+        times = [
+            phases.get(phase, {}).get(key)
+            for phase, key in [*wanted, ("first_delivery", "max_us"), ("leave", "p50_us")]
+        ]
         lossy = {sleep["sleep_us"]: sleep["lossy_trials"] for sleep in settle["sleeps"]}
         counts = [len(settle["trials"]), lossy[0], settle["lossy_after_sa"], lossy[3_000_000]]
         cells = ["-" if time is None else digits(time / 1000) for time in times]
@@ -79,13 +87,26 @@ def plot(shown: dict[str, list[int]]) -> str:
 
 
 def as_a_sweep_begins() -> tuple[Json, Table]:
-    sends = {hosts: in_ib(shape, "trials.send_as_a_sweep_begins", far, RUNS) for hosts, (shape, far) in SUBNETS.items() if hosts > 8}
+    sends = {
+        hosts: in_ib(shape, "trials.send_as_a_sweep_begins", far, RUNS)
+        for hosts, (shape, far) in SUBNETS.items()
+        if hosts > 8
+    }
     rows = [
-        [f"{hosts:,}", "`mcast-probe send`", f"{sum(lost == 0 for lost, _ in runs)} of {RUNS}", spread([ready for _, ready in runs], 1e-3)]
+        [
+            f"{hosts:,}",
+            "`mcast-probe send`",
+            f"{sum(lost == 0 for lost, _ in runs)} of {RUNS}",
+            spread([ready for _, ready in runs], 1e-3),
+        ]
         for hosts, runs in sends.items()
     ]
     shape, far = SUBNETS[7776]
-    for name, case in {"": (True, False), " without its sleep": (False, False), ", with lost MADs": (True, True)}.items():
+    for name, case in {
+        "": (True, False),
+        " without its sleep": (False, False),
+        ", with lost MADs": (True, True),
+    }.items():
         passed = in_ib(shape, "trials.mckey_as_a_sweep_begins", far, RUNS, *case)
         rows.append(["7,776", f"`mckey`{name}", f"{passed} of {RUNS}", "-"])
     heading = ["Hosts", "Program", "Runs that lost nothing", "Join-to-ready, ms"]
@@ -103,7 +124,9 @@ def main() -> None:
     for (lab, condition), report in reports.items():
         if "," not in condition:
             times = [trial["first_delivery_us"] for trial in report["settle"]["trials"]]
-            dots[f"{lab}, {condition}"] = [report["settle"]["trial_timeout_us"] if time is None else time for time in times]
+            dots[f"{lab}, {condition}"] = [
+                report["settle"]["trial_timeout_us"] if time is None else time for time in times
+            ]
         for hosts, runs in sends.items():
             if (lab, condition) == (f"{hosts:,} hosts", "sweeping"):
                 dots[f"{lab}, as a sweep begins"] = [ready for _, ready in runs]

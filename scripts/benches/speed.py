@@ -31,7 +31,9 @@ def start() -> Part:
 
 
 def reaction() -> Part:
-    measured = {name: in_ib(LARGE, "timings.after_the_last_switch", name == "Sweeping", 15) for name in ("Idle", "Sweeping")}
+    measured = {
+        name: in_ib(LARGE, "timings.after_the_last_switch", name == "Sweeping", 15) for name in ("Idle", "Sweeping")
+    }
     rows = [[name, spread(column(runs, 0), 1e3), spread(column(runs, 1), 1e3)] for name, runs in measured.items()]
     heading = ["OpenSM", "Join to first message", "Last switch to first message"]
     return measured, Table("Readiness in the InfiniBand lab with 648 hosts, ms", heading, rows)
@@ -60,7 +62,9 @@ def discarding() -> Part:
 
 def delivering() -> Part:
     measured = in_ib(SMALL, "rates.side_by_side", IB_SIZES, False, 1, 5)
-    return measured, rate_table("Millions of messages a second, InfiniBand lab", measured, {"sent": 0, "received": 1}, 1e-6)
+    return measured, rate_table(
+        "Millions of messages a second, InfiniBand lab", measured, {"sent": 0, "received": 1}, 1e-6
+    )
 
 
 def guest() -> Part:
@@ -81,7 +85,9 @@ def instructions() -> Part:
 
 
 def checking() -> Part:
-    output = subprocess.check_output(["cargo", "bench", "--quiet", "--workspace", "--bench", "check"], cwd=ROOT, text=True)
+    output = subprocess.check_output(
+        ["cargo", "bench", "--quiet", "--workspace", "--bench", "check"], cwd=ROOT, text=True
+    )
     measured = [[float(word) for word in line.split()] for line in output.splitlines()]
     rows = [[f"{size:.0f}", digits(check), digits(read), digits(size / check)] for size, check, read in measured]
     heading = ["Bytes", "Checking, ns", "Reading a byte of each cache line, ns", "Checked, GB/s"]
@@ -90,7 +96,14 @@ def checking() -> Part:
 
 def growth() -> Part:
     measured = in_ib(WIDE, "timings.growth", 3)
-    scales = {"seconds": 1e3, "sender_mib": 1, "receiver_mib": 1, "sent_per_s": 1e-6, "received_per_s": 1e-6, "lost_percent": 1}
+    scales = {
+        "seconds": 1e3,
+        "sender_mib": 1,
+        "receiver_mib": 1,
+        "sent_per_s": 1e-6,
+        "received_per_s": 1e-6,
+        "lost_percent": 1,
+    }
     rows = [
         [f"`{name}`", *(digits(statistics.median(run[key] for run in runs) * scale) for key, scale in scales.items())]
         for name, runs in measured.items()
@@ -106,7 +119,10 @@ def pacing() -> Part:
 
 
 def latency() -> Part:
-    measured = {"InfiniBand": in_ib(SMALL, "timings.latency", ["10k", "1M"]), "Soft-RoCE": in_guest("timings.latency", ["1k"])}
+    measured = {
+        "InfiniBand": in_ib(SMALL, "timings.latency", ["10k", "1M"]),
+        "Soft-RoCE": in_guest("timings.latency", ["1k"]),
+    }
     rows = [
         [lab, rate, f"{row['answered']:,}", *(digits(row[f"{key}_us"]) for key in ("p50", "p99", "p9999"))]
         for lab, rates in measured.items()
@@ -120,8 +136,12 @@ def commands() -> Part:
     rows = []
     for name, runs in measured.items():
         ours, peer = column(runs, 0), column(runs, 1)
-        rows.append([f"`{name}`", spread(ours, 1e3), *([spread(peer, 1e3), ratio(peer, ours)] if peer[0] else ["", ""])])
-    return measured, Table("Other commands, InfiniBand lab, ms", ["Command", "mcast-probe", "Its peer", "Times faster"], rows)
+        rows.append(
+            [f"`{name}`", spread(ours, 1e3), *([spread(peer, 1e3), ratio(peer, ours)] if peer[0] else ["", ""])]
+        )
+    return measured, Table(
+        "Other commands, InfiniBand lab, ms", ["Command", "mcast-probe", "Its peer", "Times faster"], rows
+    )
 
 
 PARTS: list[Callable[[], Part]] = [
@@ -131,7 +151,9 @@ PARTS: list[Callable[[], Part]] = [
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench speed", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[part.__name__ for part in PARTS], help="print these, and save nothing")
+    parser.add_argument(
+        "--only", nargs="+", choices=[part.__name__ for part in PARTS], help="print these, and save nothing"
+    )
     only = parser.parse_args().only
     measured, tables = {}, []
     for part in PARTS:

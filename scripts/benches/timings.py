@@ -62,7 +62,9 @@ def one_run(receivers: int, receiving: str, sending: str) -> Json:
 
 def growth(rounds: int) -> Json:
     cases = {f"--receivers {count}": (count, "", "") for count in (1, 16, 32, 64)}
-    cases |= {f"--groups {count}": (1, f"--groups {count}", f"--groups {count} --count 8") for count in (1, 64, 128, 256)}
+    cases |= {
+        f"--groups {count}": (1, f"--groups {count}", f"--groups {count} --count 8") for count in (1, 64, 128, 256)
+    }
     measured = {name: [one_run(*case) for _ in range(rounds)] for name, case in cases.items()}
     run("labctl loss h1-0 1")
     for count in ("5M", "100M"):
@@ -75,7 +77,9 @@ def pacing() -> Json:
     """The rate that the receiver got, over three seconds."""
     sender, server = pair()
     with receiver(server):
-        lines = {rate: f"send --rate {rate} --count {3 * rate} --max-loss 100%" for rate in (10, 333, 10**4, 10**5, 10**6)}
+        lines = {
+            rate: f"send --rate {rate} --count {3 * rate} --max-loss 100%" for rate in (10, 333, 10**4, 10**5, 10**6)
+        }
         return {rate: reports(sender.probe(line))[0]["deliveries"][0]["messages_per_s"] for rate, line in lines.items()}
 
 
@@ -83,11 +87,16 @@ def latency(rates: list[str]) -> Json:
     sender, server = pair()
     with receiver(server):
         lines = {rate: f"send --latency --duration 3s --rate {rate} --max-loss 100%" for rate in rates}
-        return {rate: {**reports(sender.probe(line))[0]["latency"][0], "histogram_ns": None} for rate, line in lines.items()}
+        return {
+            rate: {**reports(sender.probe(line))[0]["latency"][0], "histogram_ns": None} for rate, line in lines.items()
+        }
 
 
 def mesh_seconds(ranks: int, flags: str) -> float:
-    lines = [ib_host(f"h{rank % 8}-{rank // 8}").probe(f"mesh --rank {rank} --ranks {ranks} {flags}") for rank in range(ranks)]
+    lines = [
+        ib_host(f"h{rank % 8}-{rank // 8}").probe(f"mesh --rank {rank} --ranks {ranks} {flags}")
+        for rank in range(ranks)
+    ]
     with contextlib.ExitStack() as stack:
         start = time.perf_counter()
         for line in lines[1:]:
@@ -102,7 +111,10 @@ def commands(rounds: int) -> Json:
     ours, unpaused = f"{sender.prefix} mcast-probe", ib_host("h0-1", "--no-sleep --discard all").prefix
     blast = "-s -m 239.1.2.3 -C 10000"
     lines = {
-        "mckey -s -C 10000, no pause": (f"{unpaused} mcast-probe mckey --pause 0s {blast}", f"{unpaused} mckey {blast}"),
+        "mckey -s -C 10000, no pause": (
+            f"{unpaused} mcast-probe mckey --pause 0s {blast}",
+            f"{unpaused} mckey {blast}",
+        ),
         "cc CT": (f"{ours} cc CT 1", f"{sender.prefix} ibccquery CT 1"),
         "doctor": (f"{ours} doctor", None),
         "send --size 32..2048": (f"{ours} send --size 32..2048", None),
@@ -112,13 +124,18 @@ def commands(rounds: int) -> Json:
     }
     with receiver(server):
         measured: Json = {
-            name: [[seconds(line), peer and seconds(peer)] for _ in range(rounds)] for name, (line, peer) in lines.items()
+            name: [[seconds(line), peer and seconds(peer)] for _ in range(rounds)]
+            for name, (line, peer) in lines.items()
         }
         run("labctl cap h1-2 50000")
         start = time.perf_counter()
         found = reports(sender.probe("send --find-rate 10M --max-loss 0.5%"))[0]["rate_search"]["found_per_s"]
-        measured[f"send --find-rate 10M --max-loss 0.5%, capped at 50,000: finds {found:,.0f}"] = [[time.perf_counter() - start, None]]
+        measured[f"send --find-rate 10M --max-loss 0.5%, capped at 50,000: finds {found:,.0f}"] = [
+            [time.perf_counter() - start, None]
+        ]
         run("labctl cap h1-2 0")
     for ranks, flags in [(8, ""), (32, ""), (32, "--all-at-once")]:
-        measured[f"mesh {flags}".strip() + f", {ranks} ranks"] = [[mesh_seconds(ranks, flags), None] for _ in range(rounds)]
+        measured[f"mesh {flags}".strip() + f", {ranks} ranks"] = [
+            [mesh_seconds(ranks, flags), None] for _ in range(rounds)
+        ]
     return measured

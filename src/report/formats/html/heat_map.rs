@@ -41,7 +41,7 @@ type Pair = (u64, usize, usize);
 pub fn render(mesh: &Mesh) -> Markup {
     let values = |matrix: &Matrix| matrix.iter().flatten().flatten().map(|&value| value as f64).collect::<Vec<_>>();
     let typical = |matrix| figures::median(&mut values(matrix)).unwrap_or(0.0).max(1.0);
-    let (ready, rate) = (typical(&mesh.join_to_ready_us), typical(&mesh.messages_per_s));
+    let (ready, rate) = (typical(&mesh.join_to_ready_us).max(mesh.probe_gap_us as f64), typical(&mesh.messages_per_s));
     let most_lost = values(&mesh.lost).into_iter().fold(0.0, f64::max);
     let maps = [
         Map {

@@ -133,6 +133,11 @@ fn loss(receivers: &[&[Delivery]]) -> Markup {
 }
 
 fn throughput(receivers: &[&[Delivery]], blast_us: u64) -> Markup {
+    // The buckets of a shorter blast would show single polls, as peaks far above any real rate.
+    const SHORTEST_BLAST_US: u64 = 10_000;
+    if blast_us < SHORTEST_BLAST_US {
+        return html! { figure { figcaption { "Throughput over time" } p.note { "A blast under 10 ms is too short to draw." } } };
+    }
     let line = |rows: &&[Delivery]| {
         let first_qp = rows.iter().filter(|delivery| delivery.receiver_qp == rows[0].receiver_qp);
         let Buckets { width, mut counts } = merged(first_qp.clone().map(|delivery| &delivery.received_by_us));
