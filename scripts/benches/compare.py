@@ -38,7 +38,7 @@ def regressions(sides: Json, flags: list[str]) -> list[str]:
             Path(folder, name).write_text(json.dumps(side))
         command = [str(BINARY), "compare", "a", "b", "--json", *flags]
         comparison = json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=False).stdout)
-    return [row["metric"] for row in comparison["rows"] if row["verdict"] == "regressed"] + comparison["problems"]
+    return [*(row["metric"] for row in comparison["rows"] if row["verdict"] == "regressed"), *comparison["problems"]]
 
 
 def level(pairs: Json, side: int, metric: str) -> tuple[float, float]:

@@ -183,7 +183,8 @@ impl Coordinator {
             (Stage::Close { .. }, _) => {}
             (stage, _) if done => {
                 // An answer to a cue needs no reply, which halves what a barrier costs.
-                if self.pending.remove(&rank) && stage != Stage::Gather || state.done == END_SERIAL {
+                let is_answer = self.pending.remove(&rank) && stage != Stage::Gather;
+                if is_answer || state.done == END_SERIAL {
                     return;
                 }
             }

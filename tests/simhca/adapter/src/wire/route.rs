@@ -202,7 +202,7 @@ impl Route {
             let admit = |mask: u64, (bit, _)| mask | u64::from(!arrival.faulty || admits(&arrival.port.faults)) << bit;
             let admitted = packets.clone().enumerate().fold(0, admit);
             if arrival.wrong_qkey {
-                arrival.port.qkey_violations.fetch_add(admitted.count_ones().into(), Relaxed);
+                arrival.port.qkey_violations.fetch_add(admitted.count_ones(), Relaxed);
             }
             for peer in &arrival.qps {
                 let arriving = packets.clone().enumerate().filter(|(bit, _)| admitted >> bit & 1 == 1);
