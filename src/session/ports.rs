@@ -100,7 +100,10 @@ pub fn devices() -> Result<Vec<rdma::Device>> {
     // libibverbs tries a second path, and reports only that one's error.
     let is_closed = |node: fs::DirEntry| {
         node.file_name().as_encoded_bytes().starts_with(b"uverbs")
-            && fs::File::open(node.path()).is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
+            && fs::File::options()
+                .write(true)
+                .open(node.path())
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
     };
     rdma::devices().map_err(|error| match fs::read_dir("/dev/infiniband").into_iter().flatten().flatten().any(is_closed) {
         true => {

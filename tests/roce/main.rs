@@ -32,7 +32,7 @@ fn in_guests(kernel: &str, scripts: &[&str]) -> (String, TempDir) {
     let _turn = ONE_LAB.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = tempfile::tempdir().unwrap();
     let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/lab"));
-    lab.arg("roce").env("KERNEL", kernel).env("LIMIT", "600");
+    lab.arg("roce").env("KERNEL", kernel);
     for (number, script) in scripts.iter().enumerate() {
         let path = folder.path().join(format!("guest{number}.sh"));
         fs::write(&path, script).unwrap();
@@ -69,7 +69,8 @@ fn on_linux_6_12() {
 #[test]
 fn between_two_guests_with_their_own_kernels_and_clocks() {
     // The receiver's wall clock is years off, and its monotonic clock a day.
-    let receiver = "date -s 2001-01-01; unshare --time --monotonic 86400 on 4 mcast-probe recv --output recv.json";
+    let receiver =
+        "date -s 2001-01-01; unshare --time --monotonic 86400 on 4 mcast-probe recv --timeout 2min --output recv.json";
     let sender = "on 1 mcast-probe send -b h1 --expect h4 --rate 2000 --timeout 2min --output send.json";
     let (_, folder) = in_guests("6.1", &[sender, receiver]);
     let read = |name| serde_json::from_slice::<Report>(&fs::read(folder.path().join(name)).unwrap()).unwrap();
