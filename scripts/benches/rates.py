@@ -65,11 +65,13 @@ def side_by_side(sizes: list[int], discarding: bool, duration: int, rounds: int)
     measured: Json = {}
     for size in sizes:
         flags = best_flags(their_hosts, size, duration, 0 if discarding else 1)
-        row: Json = {"best_flags": flags, "default": [], "best": [], "ours": [], "two_qps": []}
+        row: Json = {"best_flags": flags, "default": [], "best": [], "ours": [], "two_qps": [], "inline": []}
         for _ in range(rounds):
             row["default"].append(theirs(their_hosts, size, "", duration))
             row["best"].append(theirs(their_hosts, size, flags, duration))
             row["ours"].append(ours(our_hosts, size, "", duration))
+            if discarding and size <= LONGEST_INLINE:
+                row["inline"].append(theirs(their_hosts, size, f"{flags} -I {size}", duration))
             if discarding:
                 row["two_qps"].append(ours(our_hosts, size, "--qps 2 --cpus 0,1", duration))
         measured[str(size)] = row

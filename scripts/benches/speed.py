@@ -53,10 +53,11 @@ def rate_table(title: str, measured: Json, sides: dict[str, int], scale: float) 
 def discarding() -> Part:
     measured = in_ib(SMALL, "rates.side_by_side", IB_SIZES, True, 1, 5)
     table = rate_table("Millions of messages a second, discarding adapter", measured, {"sent": 0}, 1e-6)
-    table.heading += ["`--qps 2`", "× one thread", "× best"]
+    table.heading += ["`--qps 2`", "× one thread", "× best", "perftest at its best, inline"]
     for cells, row in zip(table.rows, measured.values(), strict=True):
         two = column(row["two_qps"], 0)
         cells += [spread(two, 1e-6), ratio(two, column(row["ours"], 0)), ratio(two, column(row["best"], 0))]
+        cells.append(spread(column(row["inline"], 0), 1e-6) if row["inline"] else "")
     return measured, table
 
 
