@@ -1,10 +1,11 @@
 """Messages a second and instructions a message: mcast-probe and perftest's ib_send_bw in turn. Runs inside a lab."""
 
 import itertools
+import os
 import re
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from labs import Host, Json, background, ib_host, pair, receiver, reports, run
@@ -65,11 +66,14 @@ def side_by_side(sizes: list[int], discarding: bool, duration: int, rounds: int)
     measured: Json = {}
     for size in sizes:
         flags = best_flags(their_hosts, size, duration, 0 if discarding else 1)
-        row: Json = {"best_flags": flags, "default": [], "best": [], "ours": [], "two_qps": [], "inline": []}
+        row: Json = defaultdict(list)
+        row["best_flags"] = flags
         for _ in range(rounds):
             row["default"].append(theirs(their_hosts, size, "", duration))
             row["best"].append(theirs(their_hosts, size, flags, duration))
             row["ours"].append(ours(our_hosts, size, "", duration))
+            if "SIMHCA_LAB" not in os.environ:
+                row["send_only"].append(ours(our_hosts, size, "--send-only", duration))
             if discarding and size <= LONGEST_INLINE:
                 row["inline"].append(theirs(their_hosts, size, f"{flags} -I {size}", duration))
             if discarding:

@@ -32,7 +32,7 @@ def start() -> Part:
 
 def reaction() -> Part:
     measured = {
-        name: in_ib(LARGE, "timings.after_the_last_switch", name == "Sweeping", 15) for name in ("Idle", "Sweeping")
+        name: in_ib(LARGE, "timings.after_the_last_switch", name == "Sweeping", 30) for name in ("Idle", "Sweeping")
     }
     rows = [[name, spread(column(runs, 0), 1e3), spread(column(runs, 1), 1e3)] for name, runs in measured.items()]
     heading = ["OpenSM", "Join to first message", "Last switch to first message"]
@@ -57,7 +57,7 @@ def discarding() -> Part:
     for cells, row in zip(table.rows, measured.values(), strict=True):
         two = column(row["two_qps"], 0)
         cells += [spread(two, 1e-6), ratio(two, column(row["ours"], 0)), ratio(two, column(row["best"], 0))]
-        cells.append(spread(column(row["inline"], 0), 1e-6) if row["inline"] else "")
+        cells.append(spread(column(row["inline"], 0), 1e-6) if "inline" in row else "")
     return measured, table
 
 
@@ -69,9 +69,14 @@ def delivering() -> Part:
 
 
 def guest() -> Part:
-    measured = in_guest("rates.side_by_side", GUEST_SIZES, False, 2, 5)
+    measured = in_guest("rates.side_by_side", GUEST_SIZES, False, 1, 5)
     title = "Thousands of messages a second, Soft-RoCE on Linux 6.1"
-    return measured, rate_table(title, measured, {"sent": 0, "received": 1}, 1e-3)
+    table = rate_table(title, measured, {"received": 1}, 1e-3)
+    table.heading += ["`--send-only`", "× perftest", "× best"]
+    for cells, row in zip(table.rows, measured.values(), strict=True):
+        rates = column(row["send_only"], 1)
+        cells += [spread(rates, 1e-3), *(ratio(rates, column(row[peer], 1)) for peer in ("default", "best"))]
+    return measured, table
 
 
 def instructions() -> Part:
@@ -96,7 +101,12 @@ def checking() -> Part:
 
 
 def growth() -> Part:
-    measured = in_ib(WIDE, "timings.growth", 3)
+    cases = {f"--receivers {count}": (count, "", "", 0) for count in (1, 16, 32, 64)}
+    for groups in (f"--groups {count}" for count in (1, 64, 128, 256)):
+        cases[groups] = (1, groups, f"{groups} --count 8", 0)
+    for count in ("--count 5M", "--count 100M"):
+        cases[f"{count}, 1% loss"] = (1, "", f"{count} --size 64 --max-loss 100%", 1)
+    measured = {name: [in_ib(WIDE, "timings.one_run", *case) for _ in range(3)] for name, case in cases.items()}
     scales = {
         "seconds": 1e3,
         "sender_mib": 1,

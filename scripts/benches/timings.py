@@ -28,7 +28,9 @@ def after_the_last_switch(sweeping: bool, rounds: int) -> Json:
         notes = journal()
         first_message = max(at for at, words in notes if words[0] == "chained")
         programmed = max(at for at, words in notes if words[0] == "programmed" and at < first_message)
-        measured.append([readiness["waited_us"] / 1e6, first_message - programmed])
+        # A reused MLID may still have its last group's tree, and then no switch was waited for.
+        if programmed > max(at for at, words in notes if words[:2] == ["joined", "h0-1"]):
+            measured.append([readiness["waited_us"] / 1e6, first_message - programmed])
     return measured
 
 
@@ -40,7 +42,8 @@ def peak_mib(name: str) -> float:
     return int(Path(name).read_text()) / 1024
 
 
-def one_run(receivers: int, receiving: str, sending: str) -> Json:
+def one_run(receivers: int, receiving: str, sending: str, loss_percent: int) -> Json:
+    run(f"labctl loss h1-0 {loss_percent}")
     with contextlib.ExitStack() as stack:
         hosts = [ib_host(f"h{1 + index % 8}-{index // 8}") for index in range(receivers)]
         first = stack.enter_context(receiver(metered(hosts[0], "receiver"), receiving))
@@ -58,19 +61,6 @@ def one_run(receivers: int, receiving: str, sending: str) -> Json:
         "received_per_s": sum(delivery["messages_per_s"] for delivery in report["deliveries"]) / receivers,
         "lost_percent": 100 * report["deliveries"][0]["lost"] / report["deliveries"][0]["expected"],
     }
-
-
-def growth(rounds: int) -> Json:
-    cases = {f"--receivers {count}": (count, "", "") for count in (1, 16, 32, 64)}
-    cases |= {
-        f"--groups {count}": (1, f"--groups {count}", f"--groups {count} --count 8") for count in (1, 64, 128, 256)
-    }
-    measured = {name: [one_run(*case) for _ in range(rounds)] for name, case in cases.items()}
-    run("labctl loss h1-0 1")
-    for count in ("5M", "100M"):
-        lossy = f"--count {count} --size 64 --max-loss 100%"
-        measured[f"--count {count}, 1% loss"] = [one_run(1, "", lossy) for _ in range(rounds)]
-    return measured
 
 
 def pacing() -> Json:

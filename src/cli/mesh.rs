@@ -15,7 +15,7 @@ const EXAMPLES: &str = "Examples:
   mpirun --map-by node -n 32 mcast-probe mesh --all-at-once     all together
   srun mcast-probe mesh --senders 0-3 --output mesh.json        four senders; rank 0 saves the report
   mcast-probe mesh --rank 1 --ranks 2 --session mine            without a launcher";
-const GROUP_HELP: &str = "The group's IP address [default: one of 239.255.128.0/17, chosen by the job's identity]";
+const GROUP_HELP: &str = "The group's IP address [default: one of 239.255.128.0/18, chosen by the job's identity]";
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]

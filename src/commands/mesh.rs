@@ -17,8 +17,8 @@ use crate::{
     session::{self, Observer, interrupt::Interrupt, mesh::Options},
 };
 
-/// 239.255.128.0/17.
-const JOB_GROUPS: (Ipv4Addr, u32) = (Ipv4Addr::new(239, 255, 128, 0), 1 << 15);
+/// 239.255.128.0/18.
+const JOB_GROUPS: (Ipv4Addr, u32) = (Ipv4Addr::new(239, 255, 128, 0), 1 << 14);
 
 pub fn run(args: &MeshArgs) -> anyhow::Result<ExitCode> {
     let place = match args.rank.zip(args.ranks) {

@@ -6,6 +6,7 @@ use simhca::message::{IncomingMad, Notice, OutgoingMad};
 use simhca::subnet::FULL_MEMBER;
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
+use std::io::ErrorKind;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -69,7 +70,12 @@ impl Fabric {
         if !self.is_deliverable(*host, request) {
             // Lost without a trace, as on a real link.
         } else if mad::is_smp(class) || class == mad::SA || class == mad::PERFORMANCE {
-            if let Err(error) = self.ibsim.transmit(*host, request, number) {
+            // When the lab ends, ibsim is killed while the last leaves are still on their way.
+            let has_ended = |error: &anyhow::Error| {
+                let kind = error.downcast_ref().map(std::io::Error::kind);
+                matches!(kind, Some(ErrorKind::ConnectionRefused | ErrorKind::NotConnected))
+            };
+            if let Some(error) = self.ibsim.transmit(*host, request, number).err().filter(|error| !has_ended(error)) {
                 eprintln!("InfiniBand lab: a MAD was lost: {error:#}");
             }
         } else if let Some(node) = self.subnet.node_at(request.lid).filter(|&node| self.subnet.reaches(*host, node)) {
