@@ -1,4 +1,4 @@
-"""The error rates of `compare` on real runs in the InfiniBand lab, and its speed. It takes about 8 minutes."""
+"""The error rates of `compare` on real runs in the InfiniBand lab, and its speed. It takes about 7 minutes."""
 
 import argparse
 import copy
@@ -77,9 +77,8 @@ def main() -> None:
     capped = in_ib(SMALL, "compare.nights", CAPPED, [CAP, CAP], 100)
     unpaced = in_ib(SMALL, "compare.nights", UNPACED, ["true", "true"], 100)
     cut = in_ib(SMALL, "compare.nights", CAPPED, [CAP, "labctl cap h1-2 80000"], 20)
-    # OpenSM rewrites every table block that is in use at each join, so other groups slow it.
-    crowd = "labctl storm 36 --groups 4"
-    crowded = in_ib(LARGE, "compare.nights", "", [f"{crowd} --duration 1ms", crowd], 20)
+    # OpenSM rewrites every table block that is in use at each join, so other groups slow it, for good.
+    crowded = [in_ib(LARGE, "compare.nights", "", ["true", "labctl storm 36 --groups 4"], 1)[0] for _ in range(20)]
     rate, rate_noise = level(unpaced, 0, "throughput")
     delay = 0.2 * rate / rate_noise * level(default, 0, "ready")[1]
     no_loss = ["--tolerance", "loss=off"]

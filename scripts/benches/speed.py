@@ -1,4 +1,4 @@
-"""mcast-probe beside mckey and perftest, in both labs. It takes about 15 minutes. docs/performance.md has the method."""
+"""mcast-probe beside mckey and perftest, in both labs. It takes about 12 minutes. docs/performance.md has the method."""
 
 import argparse
 import statistics
