@@ -88,7 +88,7 @@ def plot(shown: dict[str, list[int]]) -> str:
 
 def as_a_sweep_begins() -> tuple[Json, Table]:
     sends = {
-        hosts: in_ib(shape, "trials.send_as_a_sweep_begins", far, RUNS)
+        hosts: [in_ib(shape, "trials.send_as_a_sweep_begins", far) for _ in range(RUNS)]
         for hosts, (shape, far) in SUBNETS.items()
         if hosts > 8
     }

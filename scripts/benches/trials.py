@@ -31,17 +31,13 @@ def on_infiniband(hosts: int, far: str, condition: str, trials: int, flags: str)
         return settle(SENDER, trials, f"--gap 100ms {flags}")
 
 
-def send_as_a_sweep_begins(far: str, rounds: int) -> Json:
-    """Messages lost, and join-to-ready in microseconds."""
-    measured = []
-    for index in range(rounds):
-        group = f"-m 239.1.1.{index}"
-        with receiver(ib_host(far), group):
-            run("labctl sweep --wait")
-            run("labctl sweep")
-            delivery = reports(SENDER.probe(f"send {group} --timeout 2min"), codes=(0, 1))[0]["deliveries"][0]
-        measured.append([delivery["lost"], delivery["join_to_ready_us"]])
-    return measured
+def send_as_a_sweep_begins(far: str) -> Json:
+    """Messages lost, and join-to-ready in microseconds. Once in a lab, since a reused MLID may still have its tree."""
+    with receiver(ib_host(far)):
+        run("labctl sweep --wait")
+        run("labctl sweep")
+        delivery = reports(SENDER.probe("send --timeout 2min"), codes=(0, 1))[0]["deliveries"][0]
+    return [delivery["lost"], delivery["join_to_ready_us"]]
 
 
 def mckey_as_a_sweep_begins(far: str, rounds: int, sleeps: bool, lost_writes: bool) -> int:
