@@ -94,7 +94,10 @@ impl Stamp {
     /// `word` is a sequence number, or what [`echo_word`] made of one.
     #[inline]
     pub fn header(&self, word: u64) -> [u8; DATA_HEADER_BYTES] {
-        self.header_with(self.number(word))
+        let mut header = [0; DATA_HEADER_BYTES];
+        header[..16].copy_from_slice(&self.prefix);
+        header[Number::PLACE].copy_from_slice(&self.number(word).bytes());
+        header
     }
 
     #[inline]
@@ -102,16 +105,15 @@ impl Stamp {
         Number([word, word.wrapping_mul(Number::CHECK_STEP).wrapping_add(self.key)])
     }
 
+    /// Word by word: building the header to compare it whole would stall on its own stores.
     #[inline]
-    pub fn header_with(&self, number: Number) -> [u8; DATA_HEADER_BYTES] {
-        let mut header = [0; DATA_HEADER_BYTES];
-        header[..16].copy_from_slice(&self.prefix);
-        header[Number::PLACE].copy_from_slice(&number.bytes());
-        header
+    pub fn is_header(&self, header: &[u8; DATA_HEADER_BYTES], number: Number) -> bool {
+        let word = |offset| field(header, offset).map(u64::from_le_bytes);
+        header.starts_with(&self.prefix) && word(16) == Some(number.0[0]) && word(24) == Some(number.0[1])
     }
 }
 
-/// The half of a header that changes: the word and its check. The next one is a single vector addition away.
+/// The half of a header that changes: the word and its check. The next one is two additions away.
 #[derive(Clone, Copy)]
 pub struct Number([u64; 2]);
 

@@ -12,6 +12,8 @@ use rdma_sys::*;
 
 use super::{Adapter, Error, Result, check, created, set_nonblocking};
 
+const CREATE: &str = "create a completion queue";
+
 struct Channel(NonNull<ibv_comp_channel>);
 
 impl Drop for Channel {
@@ -21,32 +23,60 @@ impl Drop for Channel {
     }
 }
 
+/// A queue that can only be polled.
 pub(super) struct CompletionQueue {
     raw: NonNull<ibv_cq>,
-    channel: Channel,
     _adapter: Arc<Adapter>,
 }
 
-impl CompletionQueue {
-    pub fn new(adapter: &Arc<Adapter>, depth: usize) -> Result<Self> {
-        const OPERATION: &str = "create a completion queue";
-        // SAFETY: the adapter keeps the context open, and the channel outlives the queue.
-        let queue = unsafe {
-            let channel = Channel(created(OPERATION, ibv_create_comp_channel(adapter.context()))?);
-            let raw = ibv_create_cq(adapter.context(), depth as i32, ptr::null_mut(), channel.0.as_ptr(), 0);
-            Self { raw: created(OPERATION, raw)?, channel, _adapter: adapter.clone() }
-        };
-        set_nonblocking(queue.descriptor())?;
-        Ok(queue)
-    }
+/// A queue whose reader can sleep.
+pub(super) struct WakingQueue {
+    /// Declared first, so that it goes before its channel.
+    pub queue: CompletionQueue,
+    channel: Channel,
+}
 
-    pub fn raw(&self) -> *mut ibv_cq {
-        self.raw.as_ptr()
+impl WakingQueue {
+    pub fn new(adapter: &Arc<Adapter>, depth: usize) -> Result<Self> {
+        // SAFETY: the adapter keeps the context open.
+        let channel = Channel(created(CREATE, unsafe { ibv_create_comp_channel(adapter.context()) })?);
+        let waking = Self { queue: CompletionQueue::with_channel(adapter, depth, Some(&channel))?, channel };
+        set_nonblocking(waking.descriptor())?;
+        Ok(waking)
     }
 
     pub fn descriptor(&self) -> RawFd {
         // SAFETY: the channel is live.
         unsafe { self.channel.0.as_ref().fd }
+    }
+
+    /// Makes the descriptor readable at the next completion. Poll once more before waiting on it.
+    pub fn arm(&self) -> Result<()> {
+        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel and the queue are live, and each event is acknowledged at once.
+        unsafe {
+            while ibv_get_cq_event(self.channel.0.as_ptr(), &mut queue, &mut context) == 0 {
+                ibv_ack_cq_events(queue, 1);
+            }
+            check("ask for a completion event", ibv_req_notify_cq(self.queue.raw(), 0))
+        }
+    }
+}
+
+impl CompletionQueue {
+    pub fn new(adapter: &Arc<Adapter>, depth: usize) -> Result<Self> {
+        Self::with_channel(adapter, depth, None)
+    }
+
+    fn with_channel(adapter: &Arc<Adapter>, depth: usize, channel: Option<&Channel>) -> Result<Self> {
+        let channel = channel.map_or(ptr::null_mut(), |channel| channel.0.as_ptr());
+        // SAFETY: the adapter keeps the context open, and `WakingQueue` keeps the channel.
+        let raw = unsafe { ibv_create_cq(adapter.context(), depth as i32, ptr::null_mut(), channel, 0) };
+        Ok(Self { raw: created(CREATE, raw)?, _adapter: adapter.clone() })
+    }
+
+    pub fn raw(&self) -> *mut ibv_cq {
+        self.raw.as_ptr()
     }
 
     /// The completions that are ready, or the error of the first that failed.
@@ -60,18 +90,6 @@ impl CompletionQueue {
         match completions.iter().find(|completion| completion.status != ibv_wc_status::IBV_WC_SUCCESS) {
             None => Ok(completions),
             Some(failed) => Err(completion_error(operation, failed)),
-        }
-    }
-
-    /// Makes the descriptor readable at the next completion. Poll once more before waiting on it.
-    pub fn arm(&self) -> Result<()> {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel and the queue are live, and each event is acknowledged at once.
-        unsafe {
-            while ibv_get_cq_event(self.channel.0.as_ptr(), &mut queue, &mut context) == 0 {
-                ibv_ack_cq_events(queue, 1);
-            }
-            check("ask for a completion event", ibv_req_notify_cq(self.raw(), 0))
         }
     }
 }

@@ -6,7 +6,7 @@ use rdma_sys::*;
 
 use super::{
     Adapter, CmId, CountingRing, GRH_BYTES, RecvRing, Result, Route, SendRing, check,
-    completion::CompletionQueue,
+    completion::{CompletionQueue, WakingQueue},
     memory::{CACHE_LINE, Slots},
 };
 use crate::model::Qpn;
@@ -23,7 +23,7 @@ pub struct Shape {
     pub send_depth: usize,
     /// The largest message to send.
     pub send_bytes: usize,
-    /// The usual message, which is sent inline if it is small and the device allows.
+    /// The usual message, which is sent inline if it is small and alone, and the device allows.
     pub usual_bytes: usize,
     /// Zero for a queue pair that only sends.
     pub recv_depth: usize,
@@ -35,7 +35,7 @@ pub struct Shape {
 pub struct QueuePair {
     id: CmId,
     pub(super) send_queue: CompletionQueue,
-    pub(super) recv_queue: CompletionQueue,
+    pub(super) recv_queue: WakingQueue,
     pub(super) send_slots: Slots,
     pub(super) recv_slots: Slots,
     pub(super) inline_bytes: usize,
@@ -62,14 +62,14 @@ impl QueuePair {
         let send_slots = Slots::register(adapter, shape.send_depth, shape.send_bytes)?;
         let recv_slots = Slots::register(adapter, recv_buffers, CACHE_LINE + shape.recv_bytes)?;
         let send_queue = CompletionQueue::new(adapter, shape.send_depth)?;
-        let recv_queue = CompletionQueue::new(adapter, recv_depth)?;
+        let recv_queue = WakingQueue::new(adapter, recv_depth)?;
         let id = adapter.bind_silent()?;
         let create = |inline_bytes: usize| {
             // SAFETY: all zeroes is a valid request; the domain and the queues outlive the queue pair.
             unsafe {
                 let mut request: ibv_qp_init_attr_ex = zeroed();
                 request.qp_type = ibv_qp_type::IBV_QPT_UD;
-                (request.send_cq, request.recv_cq, request.pd) = (send_queue.raw(), recv_queue.raw(), adapter.domain());
+                (request.send_cq, request.recv_cq, request.pd) = (send_queue.raw(), recv_queue.queue.raw(), adapter.domain());
                 request.cap = ibv_qp_cap {
                     max_send_wr: shape.send_depth as u32,
                     max_recv_wr: recv_depth as u32,

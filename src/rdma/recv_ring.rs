@@ -97,7 +97,7 @@ impl RecvRing {
     #[inline]
     pub fn poll(&mut self) -> Result<&[Datagram]> {
         self.repost()?;
-        let completions = self.pair.recv_queue.poll("receive", &mut self.completions)?;
+        let completions = self.pair.recv_queue.queue.poll("receive", &mut self.completions)?;
         self.lent.1 = completions.len();
         // SAFETY: `Datagram` is a transparent wrapper.
         Ok(unsafe { slice::from_raw_parts(completions.as_ptr().cast(), completions.len()) })

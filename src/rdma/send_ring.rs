@@ -18,18 +18,17 @@ pub const CHAIN: usize = 64;
 pub struct SendRing {
     /// Declared first, so that the queue pair can go before the handles that its sends use.
     pair: Arc<QueuePair>,
-    /// One chain's worth: the driver has copied a request when the post returns, and so few stay in the L1 cache.
+    /// One for each slot, so that a blast changes nothing but its messages.
     requests: Box<[ibv_send_wr]>,
     entries: Box<[ibv_sge]>,
-    depth: usize,
     completions: Box<[MaybeUninit<ibv_wc>]>,
     capacity_bytes: usize,
     next: usize,
     posted: u64,
     completed: u64,
-    /// The latest target and length, and how many requests have them.
-    aim: (*mut ibv_ah, Qpn, QKey, usize),
-    aimed: usize,
+    /// The latest target, length and flags, and how many requests, from the next on, do not have them yet.
+    aim: (*mut ibv_ah, Qpn, QKey, usize, u32),
+    unaimed: usize,
     /// Each handle in use, with the value of `posted` after its last send.
     handles: VecDeque<(u64, Arc<AddressHandle>)>,
 }
@@ -40,7 +39,7 @@ unsafe impl Send for SendRing {}
 impl SendRing {
     pub(super) fn new(pair: Arc<QueuePair>, shape: Shape) -> Self {
         let depth = shape.send_depth;
-        let mut entries: Box<[_]> = (0..depth.min(CHAIN)).map(|_| pair.send_slots.entry(0, 0, 0)).collect();
+        let mut entries: Box<[_]> = (0..depth).map(|index| pair.send_slots.entry(index, 0, 0)).collect();
         // SAFETY: all zeroes is a valid request.
         let mut requests: Box<[ibv_send_wr]> = entries.iter().map(|_| unsafe { zeroed() }).collect();
         let (first_request, first_entry) = (requests.as_mut_ptr(), entries.as_mut_ptr());
@@ -54,14 +53,13 @@ impl SendRing {
             pair,
             requests,
             entries,
-            depth,
             completions: completion_space(16),
             capacity_bytes: shape.send_bytes,
             next: 0,
             posted: 0,
             completed: 0,
-            aim: (ptr::null_mut(), Qpn(0), QKey(0), 0),
-            aimed: 0,
+            aim: (ptr::null_mut(), Qpn(0), QKey(0), 0, 0),
+            unaimed: depth,
             handles: VecDeque::with_capacity(depth),
         }
     }
@@ -71,7 +69,7 @@ impl SendRing {
     }
 
     pub fn depth(&self) -> usize {
-        self.depth
+        self.requests.len()
     }
 
     pub fn in_flight(&self) -> usize {
@@ -106,7 +104,7 @@ impl SendRing {
     /// Writes `message` into every slot, so that later sends need only change its header.
     pub fn fill(&mut self, message: &[u8]) {
         assert!(self.in_flight() == 0 && message.len() <= self.capacity_bytes);
-        for address in self.pair.send_slots.addresses(0..self.depth) {
+        for address in self.pair.send_slots.addresses(0..self.depth()) {
             // SAFETY: no send is in flight, and the slot holds `capacity_bytes`.
             unsafe { slot(address, message.len()) }.copy_from_slice(message);
         }
@@ -133,20 +131,19 @@ impl SendRing {
     ) -> Result<()> {
         assert!((1..=self.room()).contains(&count) && bytes <= self.capacity_bytes);
         self.aim(to, count, bytes);
-        let addresses = self.pair.send_slots.addresses(self.next..self.next + count);
-        for (entry, address) in self.entries[..count].iter_mut().zip(addresses) {
-            entry.addr = address;
+        let first = self.next;
+        for address in self.pair.send_slots.addresses(first..first + count) {
             // SAFETY: `room` shows that the slot is not in flight, and it holds `capacity_bytes`.
             write(unsafe { slot(address, bytes) });
         }
         self.posted += count as u64;
-        self.next = if self.next + count == self.depth { 0 } else { self.next + count };
+        self.next = if first + count == self.depth() { 0 } else { first + count };
         match self.handles.back_mut() {
             Some((until, handle)) if Arc::ptr_eq(handle, &to.handle) => *until = self.posted,
             _ => self.handles.push_back((self.posted, to.handle.clone())),
         }
 
-        let requests = self.requests.as_mut_ptr();
+        let requests = self.requests.as_mut_ptr().wrapping_add(first);
         // SAFETY: the chain lies within `requests`, is cut at its end for the call, and its buffers and handle
         // stay untouched until `reap` has seen its completion.
         let status = unsafe {
@@ -162,20 +159,24 @@ impl SendRing {
         check("post a send", status)
     }
 
-    /// Points the first `count` requests at the target, unless they already are.
+    /// Points the next `count` requests at the target, unless they already are.
     #[inline]
     fn aim(&mut self, to: &Destination, count: usize, bytes: usize) {
-        let aim = (to.handle.raw(), to.qpn, to.qkey, bytes);
+        // Inline data saves a lone message a DMA read. In a chain the reads overlap, and the copy only costs CPU time:
+        // perftest's bandwidth tests leave it off too, as does DPDK's mlx5 driver below eight queues.
+        let inline = count == 1 && bytes <= self.pair.inline_bytes;
+        let flags = if inline { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
+        let aim = (to.handle.raw(), to.qpn, to.qkey, bytes, flags);
         if aim != self.aim {
-            (self.aim, self.aimed) = (aim, 0);
+            (self.aim, self.unaimed) = (aim, self.depth());
         }
-        let flags = if bytes <= self.pair.inline_bytes { ibv_send_flags::IBV_SEND_INLINE.0 } else { 0 };
-        for index in self.aimed..count {
+        let stale = count.min(self.unaimed);
+        for index in self.next..self.next + stale {
             self.requests[index].wr.ud = ud_t { ah: aim.0, remote_qpn: to.qpn.0, remote_qkey: to.qkey.0 };
             self.requests[index].send_flags = flags;
             self.entries[index].length = bytes as u32;
         }
-        self.aimed = self.aimed.max(count);
+        self.unaimed -= stale;
     }
 }
 

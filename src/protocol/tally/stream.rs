@@ -69,32 +69,14 @@ impl Stream {
         packets: &mut impl Iterator<Item = R>,
     ) -> Option<R> {
         let Some(pattern) = PATTERN.get(DATA_HEADER_BYTES..self.size) else { return packets.next() };
+        let (stamp, first, bytes) = (self.stamp, self.ledger.next(), pattern.len());
         // A call to memcmp costs more than comparing a short payload as two blocks that may overlap.
-        match pattern.len() {
-            32..=64 => self.take_matching(now, packets, |payload| has_same_ends::<32>(payload, pattern)),
-            65..=128 => self.take_matching(now, packets, |payload| has_same_ends::<64>(payload, pattern)),
-            _ => self.take_matching(now, packets, |payload| payload == pattern),
-        }
-    }
-
-    #[inline]
-    fn take_matching<R: Received>(
-        &mut self,
-        now: Duration,
-        packets: &mut impl Iterator<Item = R>,
-        is_intact: impl Fn(&[u8]) -> bool,
-    ) -> Option<R> {
-        let (stamp, size, first) = (self.stamp, self.size, self.ledger.next());
-        let mut next = stamp.number(first);
-        let unusual = packets.find(|packet| {
-            let message = Some(packet.bytes()).filter(|bytes| bytes.len() == size).and_then(<[u8]>::split_first_chunk);
-            if message.is_some_and(|(header, payload)| *header == stamp.header_with(next) && is_intact(payload)) {
-                next = next.next();
-                return false;
-            }
-            true
-        });
-        if let taken @ 1.. = next.word() - first {
+        let (next, unusual) = match bytes {
+            32..=64 => skip_in_order(stamp, first, bytes, packets, has_ends_of::<32>(pattern)),
+            65..=128 => skip_in_order(stamp, first, bytes, packets, has_ends_of::<64>(pattern)),
+            _ => skip_in_order(stamp, first, bytes, packets, |payload| payload == pattern),
+        };
+        if let taken @ 1.. = next - first {
             self.ledger.advance(taken);
             self.note_arrivals(now, taken);
         }
@@ -173,7 +155,33 @@ impl Stream {
     }
 }
 
+/// Passes over the intact messages that count up from `first`. Returns the next number, and the packet that was not it.
+/// Out of line, it has every register to itself.
+#[inline(never)]
+fn skip_in_order<R: Received>(
+    stamp: Stamp,
+    first: u64,
+    payload_bytes: usize,
+    packets: &mut impl Iterator<Item = R>,
+    is_intact: impl Fn(&[u8]) -> bool,
+) -> (u64, Option<R>) {
+    let mut next = stamp.number(first);
+    for packet in packets {
+        match packet.bytes().split_first_chunk() {
+            Some((header, payload))
+                if payload.len() == payload_bytes && stamp.is_header(header, next) && is_intact(payload) =>
+            {
+                next = next.next()
+            }
+            _ => return (next.word(), Some(packet)),
+        }
+    }
+    (next.word(), None)
+}
+
 #[inline(always)]
-fn has_same_ends<const N: usize>(payload: &[u8], pattern: &[u8]) -> bool {
-    payload.first_chunk::<N>() == pattern.first_chunk() && payload.last_chunk::<N>() == pattern.last_chunk()
+fn has_ends_of<const N: usize>(pattern: &[u8]) -> impl Fn(&[u8]) -> bool {
+    let ends = |bytes: &[u8]| Some((*bytes.first_chunk::<N>()?, *bytes.last_chunk::<N>()?));
+    let (head, tail) = ends(pattern).expect("the pattern holds a block");
+    move |payload| payload.first_chunk() == Some(&head) && payload.last_chunk() == Some(&tail)
 }
