@@ -134,6 +134,7 @@ impl PeerArgs {
             block_loopback: false,
             trace: false,
             settling: false,
+            steady: false,
             timeout: self.timeout,
             max_outage: SILENCE,
             sequel: Sequel::None,

@@ -45,6 +45,8 @@ pub struct Blast {
     count: u64,
     duration: Option<Duration>,
     pacer: Option<Pacer>,
+    /// After a pause of its thread, the schedule moves back, and no burst makes up for it.
+    steady: bool,
     /// For each group: its header, and its next sequence number.
     streams: Vec<(Stamp, u64)>,
     pub sampler: Option<Sampler>,
@@ -62,11 +64,17 @@ impl Blast {
             count: parameters.count.unwrap_or(MAX_SEQUENCE),
             duration: parameters.duration(),
             pacer: parameters.rate_per_s.map(|messages_per_s| Pacer { messages_per_s, burst: parameters.burst.into() }),
+            steady: false,
             streams: (0..parameters.groups).map(stream).collect(),
             sampler,
             began: None,
             ended: Duration::ZERO,
         }
+    }
+
+    /// Round trips are timed from the schedule, so one that has them keeps to it.
+    pub fn steady(self, wanted: bool) -> Self {
+        Self { steady: wanted && self.sampler.is_none(), ..self }
     }
 
     /// Messages to each group, and the time from the first post to the last completion. A paced blast's time runs
@@ -96,7 +104,7 @@ impl Blast {
         let began = *self.began.get_or_insert(start);
         let stop_at = self.duration.map(|duration| began + duration);
         // After an outage the schedule starts afresh: making up for it would be a burst that nobody asked for.
-        let schedule = Schedule { start, first: self.sent_to_all(), pacer: self.pacer };
+        let mut schedule = Schedule { start, first: self.sent_to_all(), pacer: self.pacer };
         let timed = stop_at.is_some() || self.pacer.is_some() || self.sampler.is_some();
         // Groups take turns by the chain. One group needs the clock and the stop flag less often.
         let stride =
@@ -118,6 +126,9 @@ impl Blast {
                 idle_since.get_or_insert(time);
                 self.idle(qp, next_due - time)?;
                 continue;
+            }
+            if let Some(pacer) = self.pacer.filter(|_| self.steady) {
+                schedule.start += pacer.excess(time - next_due);
             }
             // A round that an outage cut short is finished first, so that all groups get the same count.
             let due = schedule.due_by(time).min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].1);

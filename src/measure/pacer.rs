@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+/// The lateness that even a steady sender makes up, as messages and as time: wake-ups and interrupts cause this much.
+const STEADY_BACKLOG: u64 = 16;
+const STEADY_LATENESS: Duration = Duration::from_micros(20);
+
 /// A fixed schedule: lateness is made up, so that errors do not add up over a run.
 #[derive(Clone, Copy, Debug)]
 pub struct Pacer {
@@ -27,6 +31,11 @@ impl Pacer {
         Duration::try_from_secs_f64(count as f64 / self.messages_per_s).unwrap_or(Duration::MAX)
     }
 
+    /// The part of `lateness` that could only be made up in a burst of the sender's own making.
+    pub fn excess(&self, lateness: Duration) -> Duration {
+        lateness.saturating_sub(self.time_for(self.burst.max(STEADY_BACKLOG)).max(STEADY_LATENESS))
+    }
+
     /// The time from the last burst of `count` messages to the end of its period.
     pub fn tail(&self, count: u64) -> Duration {
         self.time_for(count).saturating_sub(self.due_at(count.saturating_sub(1)))
@@ -44,5 +53,6 @@ mod tests {
         assert_eq!(due, [10, 10, 20, 1010]);
         assert_eq!(pacer.due_at(25), Duration::from_millis(20));
         assert_eq!((pacer.tail(30), pacer.tail(25)), (Duration::from_millis(10), Duration::from_millis(5)));
+        assert_eq!([3, 50].map(|late| pacer.excess(Duration::from_millis(late)).as_millis()), [0, 34]);
     }
 }

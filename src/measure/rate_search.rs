@@ -5,6 +5,8 @@ pub const RESOLUTION: f64 = 0.02;
 /// A sender that falls this far short of a rate did not test it.
 pub const SHORTFALL: f64 = 0.98;
 const LOWEST_RATE: f64 = 1.0;
+/// This many steps in a row that pass and fall short show the sender's own limit.
+const SHORT_STEPS: u32 = 3;
 const MAX_STEPS: u32 = 40;
 
 /// What one run at the proposed rate showed.
@@ -28,14 +30,23 @@ pub enum Step {
 pub struct RateSearch {
     step: Step,
     passed: Option<f64>,
-    ceiling: f64,
+    /// The lowest rate that failed.
+    failed: Option<f64>,
     steps: u32,
+    short_steps: u32,
     failed_confirmations: u32,
 }
 
 impl RateSearch {
     pub fn new(max_per_s: f64) -> Self {
-        Self { step: Step::Try(max_per_s), passed: None, ceiling: max_per_s, steps: 0, failed_confirmations: 0 }
+        Self {
+            step: Step::Try(max_per_s),
+            passed: None,
+            failed: None,
+            steps: 0,
+            short_steps: 0,
+            failed_confirmations: 0,
+        }
     }
 
     pub fn step(&self) -> Step {
@@ -54,13 +65,15 @@ impl RateSearch {
                 self.failed_confirmations += 1;
                 Step::Confirm(rate / (1.0 + RESOLUTION * f64::from(1 << self.failed_confirmations.min(7)) / 2.0))
             }
-            (_, true) if short => Step::Confirm(rate),
             (_, true) => {
-                self.passed = Some(rate);
-                self.narrow(rate)
+                let best = self.passed.map_or(rate, |before| before.max(rate));
+                // A pause of the sender cuts one step short. Its own limit cuts every step short.
+                self.short_steps = if short { self.short_steps + 1 } else { 0 };
+                self.passed = Some(best);
+                if self.short_steps == SHORT_STEPS { Step::Confirm(best) } else { self.narrow(best) }
             }
             (_, false) => {
-                self.ceiling = rate;
+                self.failed = Some(rate);
                 // What got through is the best guess at what would get through without loss.
                 self.passed.map_or(Step::Try((trial.delivered_per_s * 0.9).clamp(rate / 100.0, rate * 0.7)), |low| {
                     self.narrow(low)
@@ -74,10 +87,9 @@ impl RateSearch {
     }
 
     fn narrow(&self, low: f64) -> Step {
-        if self.ceiling <= low * (1.0 + RESOLUTION) {
-            Step::Confirm(low)
-        } else {
-            Step::Try((low * self.ceiling).sqrt())
+        match self.failed {
+            Some(high) if high > low * (1.0 + RESOLUTION) => Step::Try((low * high).sqrt()),
+            _ => Step::Confirm(low),
         }
     }
 }
@@ -106,6 +118,14 @@ mod tests {
             let (Step::Found(found), steps) = search(1e6, f64::MAX, limit) else { panic!("nothing for {limit}") };
             assert!(found <= limit && found > limit * 0.92 && steps < 20, "{found} for {limit} in {steps} steps");
         }
+    }
+
+    #[test]
+    fn a_step_that_a_pause_cut_short_does_not_end_the_search() {
+        let mut search = RateSearch::new(1e6);
+        search.record(Trial { passed: false, sent_per_s: 1e6, delivered_per_s: 5e4 });
+        let next = search.record(Trial { passed: true, sent_per_s: 4e4, delivered_per_s: 4e4 });
+        assert_eq!(next, Step::Try(2e5));
     }
 
     #[test]

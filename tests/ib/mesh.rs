@@ -82,20 +82,13 @@ fn the_faults_point_at_a_sender() {
     in_lab(lab(), || {
         // Each turn takes a second.
         let ranks = start(4, "--count 100 --rate 100");
-        let sending = |rank: &Running| has_thread(rank, "send-0");
+        let sending = |rank: &Running| rank.is_blasting();
         eventually("rank 2 sends", || sending(&ranks[2]));
         labctl(&["cut", &host(2), "out"]);
         eventually("rank 2 has finished", || !sending(&ranks[2]));
         labctl(&["cut", &host(2), "none"]);
         assert_eq!(finish(ranks, 1).mesh.unwrap().suspects, [Suspect::Sender { rank: 2 }]);
     });
-}
-
-fn has_thread(process: &Running, name: &str) -> bool {
-    let threads = std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap().flatten();
-    threads
-        .filter_map(|thread| std::fs::read_to_string(thread.path().join("comm")).ok())
-        .any(|found| found.trim() == name)
 }
 
 #[test]
@@ -115,7 +108,7 @@ fn a_dead_rank_hangs_nobody() {
         let [mut without_1, mut without_0] =
             ["a", "b"].map(|job| start(3, &format!("--count 100 --rate 100 --session {job}")));
         for (ranks, victim) in [(&mut without_0, 0), (&mut without_1, 1)] {
-            eventually("the victim sends", || has_thread(&ranks[victim], "send-0"));
+            eventually("the victim sends", || ranks[victim].is_blasting());
             ranks.remove(victim).signal(SIGKILL);
         }
         without_0.into_iter().for_each(|rank| assert_has(&rank.finish().expect(1).stderr, "rank 0 fell silent"));

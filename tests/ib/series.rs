@@ -1,6 +1,12 @@
 //! The flags that shape a blast, and those that make several runs of one.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, fs, thread, time::Duration};
+
+use nix::{
+    sched::{CpuSet, sched_getaffinity},
+    sys::signal::{SIGCONT, SIGSTOP},
+    unistd::Pid,
+};
 
 use crate::{hosts::*, ib::*, probe};
 
@@ -26,6 +32,47 @@ fn each_group_and_qp_is_accounted_for_by_itself() {
         assert_eq!(HashSet::<_>::from_iter(streams).len(), 96);
         assert!(report.deliveries.iter().all(|delivery| delivery.received == 20));
         assert_eq!(report.sent.unwrap().messages, 960);
+    });
+}
+
+#[test]
+fn threads_run_beside_the_adapter_unless_cpus_says_otherwise() {
+    in_lab(Lab::small(), || {
+        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+        let cpus = Vec::from_iter((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu).unwrap()));
+        let [far, near, ..] = cpus[..] else { panic!("this test needs two CPUs") };
+        for host in [SENDER, RECEIVER] {
+            let list = lab_file(&format!("sys/{host}/class/infiniband/sim0/device/local_cpulist"));
+            fs::write(list, format!("{near}\n")).unwrap();
+        }
+        for (flags, places) in [(String::new(), [near, near]), (format!("--cpus {near},{far}"), [near, far])] {
+            let receiver = recv(RECEIVER, &format!("--qps 2 {flags}"));
+            let sender = start_send(SENDER, &format!("--qps 2 --duration 1min --rate 10 {flags}"));
+            for (process, role) in [(&sender, "send"), (&receiver, "recv")] {
+                for (index, cpu) in places.iter().enumerate() {
+                    let name = format!("{role}-{index}");
+                    let place = || process.thread_status(&name, "Cpus_allowed_list");
+                    eventually(&format!("{name} is on CPU {cpu}"), || place() == Some(cpu.to_string()));
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_pause_of_the_sender_fails_no_rate_that_the_port_takes() {
+    in_lab(Lab::small(), || {
+        // The port buffers 64 messages, and the pause holds back 200.
+        labctl(&["cap", RECEIVER, "4000"]);
+        let _receiver = recv(RECEIVER, "");
+        let sender = start_send(SENDER, "--find-rate 1000");
+        eventually("the blast begins", || sender.is_blasting());
+        thread::sleep(Duration::from_millis(50));
+        sender.signal(SIGSTOP);
+        thread::sleep(Duration::from_millis(200));
+        sender.signal(SIGCONT);
+        let search = sender.finish().report(0).rate_search.unwrap();
+        assert!(search.steps.iter().all(|step| step.lost == 0), "{search:#?}");
     });
 }
 

@@ -94,9 +94,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Waits until a sender's data is under way, which its sending thread shows.
 pub fn blasting(sender: Running) -> Running {
-    let threads = || fs::read_dir(format!("/proc/{}/task", sender.id())).unwrap().flatten();
-    let sends = |thread: fs::DirEntry| fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"send-0\n");
-    eventually("the blast begins", || threads().any(sends));
+    eventually("the blast begins", || sender.is_blasting());
     thread::sleep(Duration::from_millis(300));
     sender
 }

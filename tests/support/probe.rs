@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use std::{
+    fs,
     io::{BufRead, BufReader, Read},
     process::{Child, Command, Stdio},
     sync::mpsc::{self, RecvTimeoutError},
@@ -59,6 +60,18 @@ pub fn run(command: &mut Command) -> Finished {
 impl Running {
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// A field of a thread's status in /proc, once a thread of that name runs.
+    pub fn thread_status(&self, name: &str, field: &str) -> Option<String> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
+        let mut statuses = threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
+        let status = statuses.find(|status| status.starts_with(&format!("Name:\t{name}\n")))?;
+        status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(":\t")?.to_owned()))
+    }
+
+    pub fn is_blasting(&self) -> bool {
+        self.thread_status("send-0", "Name").is_some()
     }
 
     /// Returns the first line of standard error, from here on, that holds `text`.

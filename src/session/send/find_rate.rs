@@ -15,7 +15,8 @@ impl Invocation<'_> {
     pub async fn find_rate(&mut self, options: &Options, max_per_s: f64) -> anyhow::Result<Report> {
         let mut search = RateSearch::new(max_per_s);
         let mut steps = Vec::new();
-        let mut trial = Options { sequel: Sequel::Replacement, ..options.clone() };
+        // A burst after a pause could overflow a shallow buffer, and fail a rate that the fabric takes.
+        let mut trial = Options { sequel: Sequel::Replacement, steady: true, ..options.clone() };
         loop {
             let (asked_per_s, confirmation) = match search.step() {
                 Step::Try(rate) => (rate, false),

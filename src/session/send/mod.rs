@@ -49,6 +49,8 @@ pub struct Options {
     pub trace: bool,
     /// The trials of `settle` take the place of the blast.
     pub settling: bool,
+    /// The paced sender does not catch up after a pause.
+    pub steady: bool,
     pub timeout: Duration,
     /// How long a timed run waits for a port or a peer to come back.
     pub max_outage: Duration,

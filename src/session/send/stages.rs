@@ -122,7 +122,8 @@ impl Driver<'_> {
         let (parameters, members) = (&self.options.parameters, self.machine.roster().members());
         let sample_gap = SAMPLE_GAP.max(SAMPLE_GAP_PER_RECEIVER * members.len() as u32) * parameters.qps.into();
         let sampler = || parameters.latency.then(|| Sampler::new(sample_gap, members.iter().map(|member| member.id)));
-        blasted.blasts = (0..parameters.qps).map(|qp| Blast::new(self.run, parameters, qp, sampler())).collect();
+        let blast = |qp| Blast::new(self.run, parameters, qp, sampler()).steady(self.options.steady);
+        blasted.blasts = (0..parameters.qps).map(blast).collect();
         let mut lines = IntervalLines::new(self);
         loop {
             let Some((link, _)) = &mut self.joined else { return Ok(()) };
