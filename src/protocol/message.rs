@@ -223,6 +223,12 @@ impl Terms {
 }
 
 impl Message {
+    /// The answer to a `Pull`, unless that reaches past the account's end.
+    pub fn part_of(account: &[u8], receiver: ReceiverId, offset: u32, bytes: u16) -> Option<Self> {
+        let part = account.get(offset as usize..)?.get(..bytes.into())?;
+        Some(Self::Part { receiver, offset, bytes: part.to_vec() })
+    }
+
     /// Whether every number is one that this program could have sent, so that later arithmetic is safe.
     pub fn is_within_limits(&self) -> bool {
         match self {

@@ -69,7 +69,8 @@ impl QueuePair {
             unsafe {
                 let mut request: ibv_qp_init_attr_ex = zeroed();
                 request.qp_type = ibv_qp_type::IBV_QPT_UD;
-                (request.send_cq, request.recv_cq, request.pd) = (send_queue.raw(), recv_queue.queue.raw(), adapter.domain());
+                (request.send_cq, request.recv_cq, request.pd) =
+                    (send_queue.raw(), recv_queue.queue.raw(), adapter.domain());
                 request.cap = ibv_qp_cap {
                     max_send_wr: shape.send_depth as u32,
                     max_recv_wr: recv_depth as u32,

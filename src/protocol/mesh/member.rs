@@ -111,8 +111,8 @@ impl Member {
             Message::Cue(cue) => self.hear_cue(now, on_group, from, run, cue, out),
             Message::Pull { offset, bytes, .. } if self.leader.is_some_and(|(leader, _)| leader == run) => {
                 let Books::Offered(account) = &self.books else { return };
-                let Some(part) = account.get(offset as usize..offset as usize + usize::from(bytes)) else { return };
-                out.send(from, Message::Part { receiver: self.plan.rank.into(), offset, bytes: part.to_vec() });
+                let Some(part) = Message::part_of(account, self.plan.rank.into(), offset, bytes) else { return };
+                out.send(from, part);
             }
             _ => {}
         }

@@ -146,8 +146,7 @@ impl Run {
             Message::Reply(reply) => self.hear_reply(now, reply, context),
             Message::Pull { offset, bytes, standing } => {
                 let Stage::Offered(_, encoded) = &self.stage else { return };
-                let Some(part) = encoded.get(offset as usize..offset as usize + usize::from(bytes)) else { return };
-                let part = Message::Part { receiver: context.profile.id, offset, bytes: part.to_vec() };
+                let Some(part) = Message::part_of(encoded, context.profile.id, offset, bytes) else { return };
                 context.actions.push_back(Action::Unicast(from, self.id, part));
                 (self.standing, self.answered_serial) = (standing, self.answered_serial.max(self.current_serial));
             }

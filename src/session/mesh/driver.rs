@@ -207,11 +207,10 @@ impl<'a> Driver<'a> {
             stop = self.interrupt.next() => return Err(stop.into()),
             reset = self.membership.reset() => return Err(reset),
             packets = self.link.control.receive() => packets?.into_iter().for_each(|(from, packet)| self.hear(false, from, packet)),
-            heard = self.listeners.heard.recv() => match heard {
-                Some(Heard::Packet { from, packet, .. }) => self.hear(true, from, packet),
-                Some(Heard::Failed(error)) => return Err(error.into()),
-                None => panic!("a receive loop has panicked"),
-            },
+            heard = self.listeners.next() => {
+                let Heard { from, packet, .. } = heard?;
+                self.hear(true, from, packet);
+            }
             Some(Ok(details)) = self.details.join_next() => {
                 self.node.offer(now(), serde_json::to_string(&details).unwrap_or_default());
             }

@@ -257,11 +257,10 @@ impl<'a> Driver<'a> {
             stop = self.interrupt.next() => return Err(stop.into()),
             reset = membership.reset() => return Err(reset),
             packets = control.receive() => packets?.into_iter().try_for_each(|(from, packet)| self.hear(None, from, packet))?,
-            heard = self.listeners.heard.recv() => match heard {
-                Some(Heard::Packet { lane, from, packet }) => self.hear(Some(lane), from, packet)?,
-                Some(Heard::Failed(error)) => return Err(error.into()),
-                None => panic!("a receive loop has panicked"),
-            },
+            heard = self.listeners.next() => {
+                let Heard { lane, from, packet } = heard?;
+                self.hear(Some(lane), from, packet)?;
+            }
             Some(Ok(chore)) = self.chores.join_next() => self.finish_chore(chore)?,
             slept = self.timer.until(deadline) => slept.map_err(Stop::from)?,
         }

@@ -40,9 +40,11 @@ const ECHO_DEPTH: usize = 64;
 /// Control packets on their way from the threads. More are dropped, and repeated by the protocol.
 const FORWARDED: usize = 4096;
 
-pub enum Heard {
-    Packet { lane: usize, from: Peer, packet: Packet },
-    Failed(rdma::Error),
+/// A packet that a receive loop passed on.
+pub struct Heard {
+    pub lane: usize,
+    pub from: Peer,
+    pub packet: Packet,
 }
 
 pub struct DataQueues(Vec<(SendRing, RecvRing)>);
@@ -65,7 +67,7 @@ impl DataQueues {
 
 /// The receiving QPs, their threads and their groups. Dropping it stops the threads and waits for them.
 pub struct Listeners {
-    pub heard: mpsc::Receiver<Heard>,
+    heard: mpsc::Receiver<rdma::Result<Heard>>,
     pub switchboard: Arc<Switchboard>,
     pub id: ReceiverId,
     tallies: Vec<SharedTally>,
@@ -91,6 +93,11 @@ impl Listeners {
         Ok((listeners, lanes))
     }
 
+    /// The next packet, or the fault that ended a loop.
+    pub async fn next(&mut self) -> rdma::Result<Heard> {
+        self.heard.recv().await.expect("a receive loop has panicked")
+    }
+
     fn spawn(&mut self, station: &Station, queues: DataQueues) -> Result<()> {
         let (outbox, heard) = mpsc::channel(FORWARDED);
         self.heard = heard;
@@ -99,9 +106,9 @@ impl Listeners {
             let (echoes, switchboard) = ((lane == 0).then_some((self.id, sends)), self.switchboard.clone());
             let (listener, outbox) = (Listener { ring, echoes, tally, switchboard }, outbox.clone());
             self.threads.push(datapath::spawn("recv", lane, &station.setup.cpus, move || {
-                let forward = |from, packet| drop(outbox.try_send(Heard::Packet { lane, from, packet }));
+                let forward = |from, packet| drop(outbox.try_send(Ok(Heard { lane, from, packet })));
                 if let Err(error) = listener.run(forward) {
-                    let _ = outbox.blocking_send(Heard::Failed(error));
+                    let _ = outbox.blocking_send(Err(error));
                 }
             })?);
         }

@@ -14,6 +14,7 @@ use crate::{
             tables::Table,
         },
         mesh::{Matrix, Mesh},
+        mesh_faults::rank_name,
         summary::shown,
         units,
     },
@@ -85,11 +86,6 @@ fn blocks(length: usize) -> Vec<Range<usize>> {
     (0..length).step_by(size).map(|start| start..length.min(start + size)).collect()
 }
 
-fn rank_name(mesh: &Mesh, rank: usize) -> String {
-    let port = mesh.ranks.get(rank).and_then(|rank| rank.port.as_ref());
-    format!("{rank} ({})", port.map_or("never heard", |port| &port.host))
-}
-
 fn pairs(matrix: &Matrix, rows: Range<usize>, columns: Range<usize>) -> impl Iterator<Item = Pair> {
     rows.flat_map(move |row| {
         columns.clone().filter_map(move |column| Some((figures::cell(matrix, row, column)?, row, column)))
@@ -103,9 +99,8 @@ impl Map<'_> {
 
     /// The class and the tip of one square; nothing for a rank with itself.
     fn square(&self, mesh: &Mesh, rows: &Range<usize>, columns: &Range<usize>) -> Option<(&'static str, String)> {
-        let pair = |row: usize, column| {
-            format!("{} → {}", rank_name(mesh, mesh.senders[row] as usize), rank_name(mesh, column))
-        };
+        let pair =
+            |row: usize, column| format!("{} → {}", rank_name(mesh, mesh.senders[row]), rank_name(mesh, column as u32));
         let unmeasured = rows.clone().find_map(|row| {
             let is_gap = |&column: &usize| {
                 column != mesh.senders[row] as usize && figures::cell(self.matrix, row, column).is_none()
@@ -164,7 +159,7 @@ fn lossy_pairs(mesh: &Mesh) -> Table {
     lossy.sort_by_key(|pair| std::cmp::Reverse(pair.0));
     let rows = lossy.iter().take(LISTED_PAIRS).map(|&(lost, row, column)| {
         let ready = shown(figures::cell(&mesh.join_to_ready_us, row, column), |time| units::time(time as f64));
-        [rank_name(mesh, mesh.senders[row] as usize), rank_name(mesh, column), units::count(lost), ready]
+        [rank_name(mesh, mesh.senders[row]), rank_name(mesh, column as u32), units::count(lost), ready]
     });
     let heading = ["From rank", "To rank", "Lost", "Ready in"];
     Table { hidden: lossy.len().saturating_sub(LISTED_PAIRS), ..Table::new(heading, rows) }
