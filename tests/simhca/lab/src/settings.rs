@@ -34,6 +34,9 @@ pub struct Settings {
     /// Complete sends without delivering them: all, chained or after:N
     #[arg(long)]
     pub discard: Option<Discard>,
+    /// Spend this much longer on each send, as a slower driver would
+    #[arg(long, value_name = "NS")]
+    pub send_cost: Option<f64>,
     /// The host, such as h1-2
     pub host: String,
 }

@@ -158,6 +158,7 @@ impl Mirror {
         for entry in first..MLIDS.min(first + BLOCK) {
             let mask = be16(masks, (entry - first) * 2);
             if switch.mft[entry][position].load(SeqCst) != mask {
+                simhca::spin_ns(self.subnet.table_delay_ns.load(SeqCst));
                 switch.mft[entry][position].store(mask, SeqCst);
                 self.subnet.mlid_epochs[entry].fetch_add(1, SeqCst);
                 let (name, mlid) = (self.topology.name(Node::Switch(index)), usize::from(FIRST_MLID) + entry);

@@ -43,6 +43,7 @@ pub struct SendQueue {
     /// The first error since `ibv_wr_start`.
     pub builder_error: Option<Errno>,
     discard: Option<Discard>,
+    cost_ns: Option<f64>,
     /// The first chain is noted in the journal, where it marks the start of a blast.
     has_chained: bool,
     routes: Routes,
@@ -71,6 +72,7 @@ impl SendQueue {
             taken: 0,
             builder_error: None,
             discard: SETTINGS.discard,
+            cost_ns: SETTINGS.send_cost,
             has_chained: false,
             routes: Routes::default(),
             burst: Vec::with_capacity(BURST),
@@ -135,6 +137,9 @@ impl SendQueue {
     pub fn ring_doorbell(&mut self, qp: &Qp) {
         if self.written - self.taken > 1 && !std::mem::replace(&mut self.has_chained, true) {
             HOST.journal.note(format_args!("chained {}", SETTINGS.host));
+        }
+        if let Some(cost_ns) = self.cost_ns {
+            simhca::spin_ns((cost_ns * (self.written - self.taken) as f64) as u64);
         }
         let discard_from = match self.discard {
             Some(Discard::After(count)) => count,

@@ -55,6 +55,11 @@ pub enum Action {
     Cap { host: String, rate: u64 },
     /// Drops all data packets to or from a host, while its port stays active
     Cut { host: String, direction: Direction },
+    /// Makes every switch take this long over each change to its multicast table
+    SlowTables {
+        #[arg(value_parser = humantime::parse_duration)]
+        delay: Duration,
+    },
     /// Prints the ports to which each switch forwards an MLID
     Tree {
         #[arg(value_parser = parse_hex)]
@@ -227,6 +232,7 @@ pub fn run(action: Action) -> anyhow::Result<()> {
             faults.cut_in.store(matches!(direction, Direction::In | Direction::Both), SeqCst);
             faults.cut_out.store(matches!(direction, Direction::Out | Direction::Both), SeqCst);
         })?,
+        Action::SlowTables { delay } => lab.subnet.table_delay_ns.store(delay.as_nanos().try_into()?, SeqCst),
         Action::Tree { mlid } => lab.print_tree(mlid)?,
         Action::Forget { switch, mlid } => lab.forget(&switch, mlid)?,
         Action::Storm(options) => crate::storm::run(&lab, &options)?,
