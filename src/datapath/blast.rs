@@ -38,6 +38,14 @@ pub struct Gauge {
     pub sent: AtomicU64,
 }
 
+/// One QP's messages to one group. It has cache lines of its own, as another loop's would otherwise lie beside it.
+#[derive(Clone, Copy)]
+#[repr(align(128))]
+struct Stream {
+    stamp: Stamp,
+    next: u64,
+}
+
 /// One QP's messages to every group. It outlives its QP, so that it can go on after an outage.
 pub struct Blast {
     run: RunId,
@@ -47,8 +55,7 @@ pub struct Blast {
     pacer: Option<Pacer>,
     /// After a pause of its thread, the schedule moves back, and no burst makes up for it.
     steady: bool,
-    /// For each group: its header, and its next sequence number.
-    streams: Vec<(Stamp, u64)>,
+    streams: Vec<Stream>,
     pub sampler: Option<Sampler>,
     pub began: Option<Duration>,
     ended: Duration,
@@ -57,7 +64,7 @@ pub struct Blast {
 impl Blast {
     pub fn new(run: RunId, parameters: &Parameters, qp: u16, sampler: Option<Sampler>) -> Self {
         let size = parameters.size_bytes as usize;
-        let stream = |group| (Stamp::new(run, group * parameters.qps + qp, size), 0);
+        let stream = |group| Stream { stamp: Stamp::new(run, group * parameters.qps + qp, size), next: 0 };
         Self {
             run,
             size,
@@ -87,13 +94,13 @@ impl Blast {
     }
 
     fn sent_to_all(&self) -> u64 {
-        self.streams.last().map_or(0, |(_, next)| *next)
+        self.streams.last().map_or(0, |stream| stream.next)
     }
 
     /// Sends until the count, the duration or `gauge.stop`, and drains the queue.
     pub fn run(&mut self, qp: &mut DataQp, groups: &[Destination], gauge: &Gauge) -> rdma::Result<()> {
         wait::for_sends(&mut qp.sends, 0, || Ok(()))?;
-        qp.sends.fill(&self.streams[0].0.message(self.size));
+        qp.sends.fill(&self.streams[0].stamp.message(self.size));
         self.send(qp, groups, gauge)?;
         self.await_echoes(qp)
     }
@@ -131,7 +138,7 @@ impl Blast {
                 schedule.start += pacer.excess(time - next_due);
             }
             // A round that an outage cut short is finished first, so that all groups get the same count.
-            let due = schedule.due_by(time).min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].1);
+            let due = schedule.due_by(time).min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].next);
             for (group, destination) in groups.iter().enumerate() {
                 self.send_to(qp, group, destination, due, chain, (time, &schedule))?;
             }
@@ -149,13 +156,13 @@ impl Blast {
         chain: usize,
         (time, schedule): (Duration, &Schedule),
     ) -> rdma::Result<()> {
-        while self.streams[group].1 < until {
-            let (stamp, mut sequence) = self.streams[group];
+        while self.streams[group].next < until {
+            let Stream { stamp, next: mut sequence } = self.streams[group];
             let wanted = ((until - sequence) as usize).min(chain);
             self.wait_for_sends(qp, qp.sends.depth() - wanted)?;
             let count = wanted.min(qp.sends.room());
             // Counted first: if the post fails, part of the chain may have left.
-            self.streams[group].1 += count as u64;
+            self.streams[group].next += count as u64;
             let write = |slot: &mut [u8], word| slot[..DATA_HEADER_BYTES].copy_from_slice(&stamp.header(word));
             match self.sampler.as_mut().filter(|_| group == 0) {
                 // With one group, every slot names its stream already.

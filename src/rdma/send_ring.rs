@@ -15,12 +15,18 @@ use crate::model::{QKey, Qpn};
 /// The most messages in one post.
 pub const CHAIN: usize = 64;
 
+/// A request and its one entry. Three cache lines, an odd number, so that the ring spreads over all cache sets.
+#[repr(C, align(64))]
+struct Request {
+    work: ibv_send_wr,
+    entry: ibv_sge,
+}
+
 pub struct SendRing {
     /// Declared first, so that the queue pair can go before the handles that its sends use.
     pair: Arc<QueuePair>,
     /// One for each slot, so that a blast changes nothing but its messages.
-    requests: Box<[ibv_send_wr]>,
-    entries: Box<[ibv_sge]>,
+    requests: Box<[Request]>,
     completions: Box<[MaybeUninit<ibv_wc>]>,
     capacity_bytes: usize,
     next: usize,
@@ -39,20 +45,17 @@ unsafe impl Send for SendRing {}
 impl SendRing {
     pub(super) fn new(pair: Arc<QueuePair>, shape: Shape) -> Self {
         let depth = shape.send_depth;
-        let mut entries: Box<[_]> = (0..depth).map(|index| pair.send_slots.entry(index, 0, 0)).collect();
         // SAFETY: all zeroes is a valid request.
-        let mut requests: Box<[ibv_send_wr]> = entries.iter().map(|_| unsafe { zeroed() }).collect();
-        let (first_request, first_entry) = (requests.as_mut_ptr(), entries.as_mut_ptr());
-        for (index, request) in requests.iter_mut().enumerate() {
-            request.next = first_request.wrapping_add(index + 1);
-            request.sg_list = first_entry.wrapping_add(index);
-            request.num_sge = 1;
-            request.opcode = ibv_wr_opcode::IBV_WR_SEND;
+        let blank = |index| Request { work: unsafe { zeroed() }, entry: pair.send_slots.entry(index, 0, 0) };
+        let mut requests: Box<[_]> = (0..depth).map(blank).collect();
+        let first = requests.as_mut_ptr();
+        for (index, Request { work, entry }) in requests.iter_mut().enumerate() {
+            work.next = first.wrapping_add(index + 1).cast();
+            (work.sg_list, work.num_sge, work.opcode) = (entry, 1, ibv_wr_opcode::IBV_WR_SEND);
         }
         Self {
             pair,
             requests,
-            entries,
             completions: completion_space(16),
             capacity_bytes: shape.send_bytes,
             next: 0,
@@ -95,9 +98,9 @@ impl SendRing {
 
     /// Makes every later send carry this immediate value.
     pub fn set_immediate(&mut self, value: u32) {
-        for request in &mut self.requests {
-            request.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
-            request.imm_data_invalidated_rkey_union.imm_data = value.to_be();
+        for Request { work, .. } in &mut self.requests {
+            work.opcode = ibv_wr_opcode::IBV_WR_SEND_WITH_IMM;
+            work.imm_data_invalidated_rkey_union.imm_data = value.to_be();
         }
     }
 
@@ -147,12 +150,12 @@ impl SendRing {
         // SAFETY: the chain lies within `requests`, is cut at its end for the call, and its buffers and handle
         // stay untouched until `reap` has seen its completion.
         let status = unsafe {
-            let last = requests.add(count - 1);
+            let last = requests.add(count - 1).cast::<ibv_send_wr>();
             let (next, flags) = ((*last).next, (*last).send_flags);
             (*last).next = ptr::null_mut();
             (*last).send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
             (*last).wr_id = self.posted;
-            let status = ibv_post_send(self.pair.raw(), requests, &mut ptr::null_mut());
+            let status = ibv_post_send(self.pair.raw(), requests.cast(), &mut ptr::null_mut());
             ((*last).next, (*last).send_flags) = (next, flags);
             status
         };
@@ -171,10 +174,9 @@ impl SendRing {
             (self.aim, self.unaimed) = (aim, self.depth());
         }
         let stale = count.min(self.unaimed);
-        for index in self.next..self.next + stale {
-            self.requests[index].wr.ud = ud_t { ah: aim.0, remote_qpn: to.qpn.0, remote_qkey: to.qkey.0 };
-            self.requests[index].send_flags = flags;
-            self.entries[index].length = bytes as u32;
+        for Request { work, entry } in &mut self.requests[self.next..][..stale] {
+            work.wr.ud = ud_t { ah: aim.0, remote_qpn: to.qpn.0, remote_qkey: to.qkey.0 };
+            (work.send_flags, entry.length) = (flags, bytes as u32);
         }
         self.unaimed -= stale;
     }
