@@ -56,6 +56,8 @@ pub enum Notice {
     },
 }
 
+/// It has cache lines of its own, since each QP's is locked by another thread.
+#[repr(align(128))]
 pub struct Tally {
     session: Session,
     queue_depth: usize,
