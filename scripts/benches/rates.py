@@ -6,15 +6,25 @@ import re
 import subprocess
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import cores
 from labs import Host, Json, background, ib_host, pair, receiver, reports, run
 
 PORTS = itertools.count(20000)
+# Always measured too, in case noise misleads the search.
+BATCHED, BATCHED_RECEIVES = "-l 64 -Q 64 --use_old_post_send", "--recv_post_list 64 -r 1024"
 # Each knob is tried in turn, with the best of those before it.
-POST_LISTS = ["", "-l 8 -Q 8", "-l 32 -Q 32", "-l 64 -Q 64"]
-KNOBS = [["--use_old_post_send"], ["-I {inline}"], ["-t 64", "-t 1024"]]
-RECEIVING_KNOBS = [["--recv_post_list 32 -r 4096", "--recv_post_list 64 -r 1024"]]
+SENDING_KNOBS = [
+    ["-l 8 -Q 8", "-l 32 -Q 32", "-l 64 -Q 64"],
+    ["--use_old_post_send"],
+    ["-I {inline}"],
+    ["-t 64", "-t 1024"],
+]
+KNOBS = [*SENDING_KNOBS, ["--recv_post_list 32 -r 4096", BATCHED_RECEIVES]]
+SEND_ONLY, TWO_QPS = "--send-only", "--qps 2 --cpus 0,1"
 LONGEST_INLINE = 188
 
 
@@ -36,49 +46,64 @@ def perftest(sender: Host, server: Host, size: int, flags: str, length: str) -> 
         return result_line(sent), result_line(process.communicate()[0])
 
 
-def theirs(hosts: tuple[Host, Host], size: int, flags: str, duration: int) -> list[float]:
+def theirs(hosts: tuple[Host, Host], size: int, flags: str) -> list[float]:
     """Sent and received, in messages a second."""
-    return [side[4] * 1e6 for side in perftest(*hosts, size, flags, f"-D {duration} -f 0")]
+    return [side[4] * 1e6 for side in perftest(*hosts, size, flags, "-D 1 -f 0")]
 
 
-def ours(hosts: tuple[Host, Host], size: int, flags: str, duration: int) -> list[float]:
+def ours(hosts: tuple[Host, Host], size: int, flags: str) -> list[float]:
     with receiver(hosts[1], ""):
-        report = reports(hosts[0].probe(f"send --size {size} --duration {duration}s --max-loss 100% {flags}"))[0]
+        report = reports(hosts[0].probe(f"send --size {size} --duration 1s --max-loss 100% {flags}"))[0]
     return [report["sent"]["messages_per_s"], report["deliveries"][0]["messages_per_s"]]
 
 
-def best_flags(hosts: tuple[Host, Host], size: int, duration: int, side: int) -> str:
-    best, flags = 0.0, ""
-    for knob in [POST_LISTS, *KNOBS, *(RECEIVING_KNOBS if side else [])]:
-        for candidate in [f"{flags} {choice.format(inline=size)}".strip() for choice in knob]:
-            if "-I" not in candidate or size <= LONGEST_INLINE:
-                best, flags = max((best, flags), (theirs(hosts, size, candidate, duration)[side], candidate))
-    return flags
+def best_flags(rate: Callable[[str], tuple[str, float]], size: int, knobs: list[list[str]]) -> str:
+    """A candidate meets the best so far with the cores in the same place. `rate` gives a placement and a rate."""
+    seen: dict[str, dict[str, float]] = defaultdict(dict)
+
+    def is_better(candidate: str, best: str) -> bool:
+        turns = itertools.cycle([candidate, best])
+        while not (common := (seen[candidate].keys() & seen[best].keys()) - {cores.MOVED}):
+            flags = next(turns)
+            placement, value = rate(flags)
+            seen[flags][placement] = value
+        return all(seen[candidate][placement] > seen[best][placement] for placement in common)
+
+    best = ""
+    for knob in knobs:
+        for candidate in [f"{best} {choice.format(inline=size)}".strip() for choice in knob]:
+            if ("-I" not in candidate or size <= LONGEST_INLINE) and is_better(candidate, best):
+                best = candidate
+    return best
 
 
-def side_by_side(sizes: list[int], discarding: bool, duration: int, rounds: int) -> Json:
-    """perftest is tuned for what it receives, or on the discarding adapter for what it sends."""
+def side_by_side(sizes: list[int], discarding: bool, rounds: int) -> Json:
+    """Each run is sent and received, in messages a second, and where the cores were, if that matters in this lab."""
     our_hosts = their_hosts = pair()
+    in_guest = "SIMHCA_LAB" not in os.environ
     if discarding:
         # Probes are posted singly and must arrive. perftest's server waits for a first message.
         our_hosts = ib_host("h0-1", "--discard chained"), our_hosts[1]
         their_hosts = ib_host("h0-1", "--discard after:1"), their_hosts[1]
-    measured: Json = {}
-    for size in sizes:
-        flags = best_flags(their_hosts, size, duration, 0 if discarding else 1)
-        row: Json = defaultdict(list)
-        row["best_flags"] = flags
-        for _ in range(rounds):
-            row["default"].append(theirs(their_hosts, size, "", duration))
-            row["best"].append(theirs(their_hosts, size, flags, duration))
-            row["ours"].append(ours(our_hosts, size, "", duration))
-            if "SIMHCA_LAB" not in os.environ:
-                row["send_only"].append(ours(our_hosts, size, "--send-only", duration))
-            if discarding and size <= LONGEST_INLINE:
-                row["inline"].append(theirs(their_hosts, size, f"{flags} -I {size}", duration))
-            if discarding:
-                row["two_qps"].append(ours(our_hosts, size, "--qps 2 --cpus 0,1", duration))
-        measured[str(size)] = row
+
+    def placed(measure: Callable[[], list[float]]) -> Json:
+        placement, rates = ("", measure()) if discarding or in_guest else cores.placed(measure)
+        return [*rates, placement]
+
+    def tuned_for(size: int, flags: str) -> tuple[str, float]:
+        sent, received, placement = placed(partial(theirs, their_hosts, size, flags))
+        return placement, sent if discarding else received
+
+    knobs, batched = (SENDING_KNOBS, BATCHED) if discarding else (KNOBS, f"{BATCHED} {BATCHED_RECEIVES}")
+    tuned = {size: sorted({"", batched, best_flags(partial(tuned_for, size), size, knobs)}) for size in sizes}
+    variants = ["", *([SEND_ONLY] if in_guest else [TWO_QPS] if discarding else [])]
+    measured: Json = {size: {"perftest": defaultdict(list), "ours": defaultdict(list)} for size in sizes}
+    # Sizes take turns, so that each meets every placement.
+    for _, size in itertools.product(range(rounds), sizes):
+        for flags in tuned[size]:
+            measured[size]["perftest"][flags].append(placed(partial(theirs, their_hosts, size, flags)))
+        for flags in variants:
+            measured[size]["ours"][flags].append(placed(partial(ours, our_hosts, size, flags)))
     return measured
 
 

@@ -1,15 +1,20 @@
 """mcast-probe beside mckey and perftest, in both labs. It takes about 12 minutes. docs/performance.md has the method."""
 
 import argparse
+import itertools
 import statistics
 import subprocess
 from collections.abc import Callable
 
+import cores
 from labs import ROOT, Json, in_guest, in_ib
 from results import Table, digits, ratio, spread, write
 
 SMALL, WIDE, LARGE = "2 4 2", "9 8 2", "36 18 18"
 IB_SIZES, GUEST_SIZES = [64, 300, 1111, 2048], [64, 300, 1024]
+SENT, RECEIVED = 0, 1
+RATE_HEADING = ["perftest", "At its best", "Its flags", "mcast-probe", "× perftest", "× best"]
+FEWEST_RUNS = 2
 Part = tuple[Json, Table]
 
 
@@ -39,44 +44,61 @@ def reaction() -> Part:
     return measured, Table("Readiness in the InfiniBand lab with 648 hosts, ms", heading, rows)
 
 
-def rate_table(title: str, measured: Json, sides: dict[str, int], scale: float) -> Table:
-    rows = []
-    for size, row in measured.items():
-        for name, side in sides.items():
-            default, best, ours = (column(row[key], side) for key in ("default", "best", "ours"))
-            rates = [spread(values, scale) for values in (default, best, ours)]
-            rows.append([size, name, *rates, ratio(ours, default), ratio(ours, best), f"`{row['best_flags']}`"])
-    heading = ["Bytes", "Side", "perftest", "At its best", "mcast-probe", "× perftest", "× best", "Best flags"]
-    return Table(title, heading, rows)
+def rate_cells(row: Json, side: int, scale: float) -> list[str]:
+    """Under RATE_HEADING, and then for a variant of ours if there is one."""
+    theirs, ours = ({flags: column(runs, side) for flags, runs in row[tool].items()} for tool in ("perftest", "ours"))
+    flags = max(theirs, key=lambda each: statistics.median(theirs[each]))
+    default, best, plain = theirs[""], theirs[flags], ours.pop("")
+    cells = [spread(default, scale), spread(best, scale), f"`{flags}`" if flags else "none"]
+    cells += [spread(plain, scale), ratio(plain, default), ratio(plain, best)]
+    for variant in ours.values():
+        cells += [spread(variant, scale), ratio(variant, plain), ratio(variant, best)]
+    return cells
 
 
 def discarding() -> Part:
-    measured = in_ib(SMALL, "rates.side_by_side", IB_SIZES, True, 1, 5)
-    table = rate_table("Millions of messages a second, discarding adapter", measured, {"sent": 0}, 1e-6)
-    table.heading += ["`--qps 2`", "× one thread", "× best", "perftest at its best, inline"]
-    for cells, row in zip(table.rows, measured.values(), strict=True):
-        two = column(row["two_qps"], 0)
-        cells += [spread(two, 1e-6), ratio(two, column(row["ours"], 0)), ratio(two, column(row["best"], 0))]
-        cells.append(spread(column(row["inline"], 0), 1e-6) if "inline" in row else "")
-    return measured, table
+    measured = in_ib(SMALL, "rates.side_by_side", IB_SIZES, True, 7)
+    rows = [[size, *rate_cells(row, SENT, 1e-6)] for size, row in measured.items()]
+    heading = ["Bytes", *RATE_HEADING, "`--qps 2`", "× one thread", "× best"]
+    return measured, Table("Millions of messages sent a second, discarding adapter", heading, rows)
 
 
 def delivering() -> Part:
-    measured = in_ib(SMALL, "rates.side_by_side", IB_SIZES, False, 1, 5)
-    return measured, rate_table(
-        "Millions of messages a second, InfiniBand lab", measured, {"sent": 0, "received": 1}, 1e-6
-    )
+    measured = in_ib(SMALL, "rates.side_by_side", IB_SIZES, False, 15)
+    rows = []
+    for placement, (size, row) in itertools.product((cores.NEAR, cores.FAR), measured.items()):
+        there = {
+            tool: {flags: [run for run in runs if run[-1] == placement] for flags, runs in variants.items()}
+            for tool, variants in row.items()
+        }
+        if (fewest := min(len(runs) for variants in there.values() for runs in variants.values())) >= FEWEST_RUNS:
+            for name, side in ("sent", SENT), ("received", RECEIVED):
+                rows.append([placement, size, name, str(fewest), *rate_cells(there, side, 1e-6)])
+    heading = ["Cores", "Bytes", "Side", "Runs, at least", *RATE_HEADING]
+    return measured, Table("Millions of messages a second, InfiniBand lab", heading, rows)
 
 
 def guest() -> Part:
-    measured = in_guest("rates.side_by_side", GUEST_SIZES, False, 1, 5)
-    title = "Thousands of messages a second, Soft-RoCE on Linux 6.1"
-    table = rate_table(title, measured, {"received": 1}, 1e-3)
-    table.heading += ["`--send-only`", "× perftest", "× best"]
-    for cells, row in zip(table.rows, measured.values(), strict=True):
-        rates = column(row["send_only"], 1)
-        cells += [spread(rates, 1e-3), *(ratio(rates, column(row[peer], 1)) for peer in ("default", "best"))]
-    return measured, table
+    measured = in_guest("rates.side_by_side", GUEST_SIZES, False, 5)
+    rows = [[size, *rate_cells(row, RECEIVED, 1e-3)] for size, row in measured.items()]
+    heading = ["Bytes", *RATE_HEADING, "`--send-only`", "× a member", "× best"]
+    return measured, Table("Thousands of messages received a second, Soft-RoCE on Linux 6.1", heading, rows)
+
+
+def profile() -> Part:
+    measured = {
+        "Discarding adapter": in_ib(SMALL, "profiles.profiles", IB_SIZES, True),
+        "InfiniBand": in_ib(SMALL, "profiles.profiles", IB_SIZES, False),
+        "Soft-RoCE": in_guest("profiles.profiles", GUEST_SIZES, False),
+    }
+    rows = [
+        [lab, size, row["cores"] if lab == "InfiniBand" else "", role, *(f"{share:.1f}" for share in shares.values())]
+        for lab, sizes in measured.items()
+        for size, row in sizes.items()
+        for role, shares in row["threads"].items()
+    ]
+    heading = ["Lab", "Bytes", "Cores", "Thread", "The tool", "Adapter or driver", "Kernel"]
+    return measured, Table("Where a data thread's time goes, %", heading, rows)
 
 
 def instructions() -> Part:
@@ -156,7 +178,7 @@ def commands() -> Part:
 
 
 PARTS: list[Callable[[], Part]] = [
-    start, reaction, discarding, delivering, guest, instructions, checking, growth, pacing, latency, commands,
+    start, reaction, discarding, delivering, guest, profile, instructions, checking, growth, pacing, latency, commands,
 ]  # fmt: skip
 
 
