@@ -22,6 +22,8 @@ use crate::report::{
 /// The chance that noise alone makes any row a regression. It leaves room under 1 in 50 for runs that are not quite
 /// independent, and still lets five runs a side decide for one receiver.
 pub const FALSE_ALARM_RISK: f64 = 1.0 / 80.0;
+/// The chance that a real change which lies within the tolerance is called a regression, in one row.
+const TOLERANCE_RISK: f64 = 1.0 / 20.0;
 /// Stands in for a rate of 0, which has no logarithm.
 const LOWEST_RATE: f64 = 1e-3;
 
@@ -60,10 +62,10 @@ pub enum Verdict {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Judgement {
-    /// The whole interval is worse than the tolerance.
+    /// The whole interval is worse than the baseline, and with 95% confidence by more than the tolerance.
     Regressed,
     TooFewRuns,
-    /// The interval holds the tolerance.
+    /// Part of the interval is worse than the tolerance.
     Unclear,
     /// The whole interval is better than the baseline, by more than the tolerance.
     Improved,
@@ -133,7 +135,8 @@ pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result
     let mut trims = HashMap::new();
     let answer = |question: &Question| {
         let sizes = (question.baseline.len(), question.current.len());
-        question.answer(*trims.entry(sizes).or_insert_with(|| shift::trim(sizes.0, sizes.1, risk)), rules)
+        let for_sizes = || [risk, TOLERANCE_RISK].map(|risk| shift::trim(sizes.0, sizes.1, risk));
+        question.answer(*trims.entry(sizes).or_insert_with(for_sizes), rules)
     };
     let rows: Vec<_> = questions.iter().map(answer).collect();
     let verdict = match rows.iter().map(|row| row.verdict).min() {
@@ -157,7 +160,7 @@ pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result
 }
 
 impl Question<'_> {
-    fn answer(&self, trim: Option<u64>, rules: &Rules) -> Row {
+    fn answer(&self, trims: [Option<u64>; 2], rules: &Rules) -> Row {
         let (subject, metric) = self.key.clone();
         let unit = metric.unit();
         let (mut before, mut after) = (self.baseline.to_vec(), self.current.to_vec());
@@ -167,8 +170,8 @@ impl Question<'_> {
             before.iter_mut().chain(&mut after).for_each(|rate| *rate = rate.max(LOWEST_RATE).ln());
         }
         let change = |shift: f64| if as_ratio { shift.exp_m1() * 100.0 } else { shift };
-        let shift = current.map(|_| shift::between(&before, &after, trim));
-        let interval = shift.and_then(|shift| shift.interval).map(|ends| ends.map(change));
+        let [interval, likely] = trims.map(|trim| Some(shift::interval(&before, &after, trim?).map(change)));
+        let harm = |ends: [f64; 2]| if unit.worse() > 0.0 { ends } else { [-ends[1], -ends[0]] };
         let tolerance = Tolerance::of(metric, rules.tolerances).allowed(baseline);
         Row {
             setup: self.setup.into(),
@@ -179,24 +182,29 @@ impl Question<'_> {
             current_runs: after.len(),
             baseline,
             current,
-            change: shift.map(|shift| change(shift.estimate)),
+            change: current.map(|_| change(shift::estimate(&before, &after))),
             interval,
             tolerance,
             verdict: interval
-                .map_or(Judgement::TooFewRuns, |ends| judge(ends.map(|end| end * unit.worse()), tolerance)),
+                .zip(likely)
+                .map_or(Judgement::TooFewRuns, |(ends, likely)| judge(harm(ends), harm(likely)[0], tolerance)),
         }
     }
 }
 
-/// `harm` is the interval's ends, with worse as positive.
-fn judge(harm: [f64; 2], tolerance: f64) -> Judgement {
+/// Worse is positive. The interval rules out noise in all rows at once, which is what keeps false alarms rare. How
+/// large a real change is needs less proof: `likely_least` is its lower bound at `TOLERANCE_RISK`.
+fn judge([least, most]: [f64; 2], likely_least: f64, tolerance: f64) -> Judgement {
     // The margin keeps a change of exactly the tolerance inside it, whichever way it was rounded.
     let limit = tolerance * (1.0 + 1e-9);
-    match (harm[0].min(harm[1]), harm[0].max(harm[1])) {
-        (least, _) if least > limit => Judgement::Regressed,
-        (_, most) if most > limit => Judgement::Unclear,
-        (_, most) if most < -limit => Judgement::Improved,
-        _ => Judgement::Ok,
+    if least > 0.0 && likely_least > limit {
+        Judgement::Regressed
+    } else if most > limit {
+        Judgement::Unclear
+    } else if most < -limit {
+        Judgement::Improved
+    } else {
+        Judgement::Ok
     }
 }
 

@@ -1,21 +1,19 @@
 //! How far one sample lies from another: the Hodges-Lehmann estimate, which is the median of all pairwise
 //! differences, and the interval that the Mann-Whitney test gives it. Neither assumes a shape for the noise.
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shift {
-    pub estimate: f64,
-    /// `None` when the samples are too small for any interval.
-    pub interval: Option<[f64; 2]>,
+/// Both samples are sorted, and neither is empty.
+pub fn estimate(baseline: &[f64], current: &[f64]) -> f64 {
+    let [low, high] = interval(baseline, current, last_rank(baseline, current) / 2);
+    low.midpoint(high)
 }
 
-/// Both samples are sorted, and neither is empty. `trim` is `trim(..)` for their sizes.
-pub fn between(baseline: &[f64], current: &[f64], trim: Option<u64>) -> Shift {
-    let last = baseline.len() as u64 * current.len() as u64 - 1;
-    let at = |rank| difference_at(baseline, current, rank);
-    Shift {
-        estimate: at(last / 2).midpoint(at(last.div_ceil(2))),
-        interval: trim.map(|trim| [at(trim), at(last - trim)]),
-    }
+/// `trim` is `trim(..)` for the samples' sizes.
+pub fn interval(baseline: &[f64], current: &[f64], trim: u64) -> [f64; 2] {
+    [trim, last_rank(baseline, current) - trim].map(|rank| difference_at(baseline, current, rank))
+}
+
+fn last_rank(baseline: &[f64], current: &[f64]) -> u64 {
+    baseline.len() as u64 * current.len() as u64 - 1
 }
 
 /// The pairwise difference of this rank, from 0. It bisects the floats, so the pairs are never listed.

@@ -1,4 +1,4 @@
-//! The error rates, by simulation. The seeds are fixed. docs/compare.md quotes what `--nocapture` prints.
+//! The error rates, by simulation. The seeds are fixed.
 
 use fastrand::Rng;
 
@@ -64,9 +64,21 @@ fn a_fifth_less_throughput_is_caught() {
 }
 
 #[test]
+fn a_real_change_just_within_the_tolerance_is_seldom_red() {
+    let shares = NOISES.map(|(name, noise)| (name, failing_share(500, noise, 1, 0.951, &[])));
+    assert!(shares.iter().all(|share| share.1 < 0.05), "{shares:?}");
+}
+
+#[test]
+fn a_regression_is_surely_real_and_likely_beyond_the_tolerance() {
+    assert_eq!(judge([1.0, 30.0], 6.0, 5.0), Judgement::Regressed);
+    assert_eq!(judge([-1.0, 30.0], 6.0, 5.0), Judgement::Unclear);
+    assert_eq!(judge([1.0, 30.0], 4.0, 5.0), Judgement::Unclear);
+}
+
+#[test]
 fn a_change_of_exactly_the_tolerance_is_inside_it() {
-    let one_message_in_ten_thousand = 0.03 - 0.02;
-    assert_eq!(judge([one_message_in_ten_thousand, 0.1 * 0.1], 0.01), Judgement::Ok);
-    assert_eq!(judge([0.0, 0.011], 0.01), Judgement::Unclear);
-    assert_eq!(judge([0.012, 0.011], 0.01), Judgement::Regressed);
+    let one_message_in_ten_thousand = 0.1 * 0.1;
+    assert_eq!(judge([0.03 - 0.02, one_message_in_ten_thousand], one_message_in_ten_thousand, 0.01), Judgement::Ok);
+    assert_eq!(judge([0.011, 0.012], 0.011, 0.01), Judgement::Regressed);
 }
