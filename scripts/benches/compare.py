@@ -1,4 +1,4 @@
-"""The error rates of `compare` on real runs in the InfiniBand lab, and its speed. It takes about 12 minutes."""
+"""The error rates of `compare` on real runs in the InfiniBand lab, and its speed. It takes about 25 minutes."""
 
 import argparse
 import json
@@ -16,7 +16,9 @@ from results import Table, digits, spread, write
 
 BINARY = ROOT / "target/release/mcast-probe"
 SMALL, LARGE = "2 4 2", "36 18 18"
-UNPACED = "--count 1M --max-loss 100%"
+# Flags for `send` and for `recv`. The first is how docs/compare.md says to watch throughput.
+PINNED = ["--duration 100ms --max-loss 100% --cpus 0", "--cpus 1"]
+BRIEF = ["--count 1M --max-loss 100%", ""]
 CAPPED = "--rate 200k --duration 50ms --max-loss 100%"
 CAP = "labctl cap h1-2 100000"
 CUT = 0.2
@@ -24,9 +26,9 @@ COMPARISONS = 100
 FIELDS = {"throughput": "messages_per_s", "ready": "join_to_ready_us"}
 
 
-def night(flags: str, adapter: str = "") -> list[Json]:
+def night(flags: str, recv_flags: str = "", adapter: str = "") -> list[Json]:
     """Ten runs, against a receiver of their own."""
-    with receiver(pair()[1], "--quiet-time 10ms"):
+    with receiver(pair()[1], f"--quiet-time 10ms {recv_flags}"):
         return reports(ib_host("h0-1", adapter).probe(f"send --repeat 10 {flags}"))
 
 
@@ -44,30 +46,27 @@ def nights(flags: str, before: list[str], count: int) -> Json:
     return [[after(command) for command in before] for _ in range(count)]
 
 
-def unpaced_nights(slowed: bool) -> Json:
+def unpaced_nights(flags: list[str], slowed: bool) -> Json:
     """Pairs in which the cores stayed put, and those in which the hypervisor changed the lab."""
+
+    def each_ns(side: list[Json]) -> float:
+        return 1e9 / statistics.median(values(side, "throughput"))
+
     steady: Json = []
     moved: Json = []
+    # A send takes longer by its added cost and by a little more, which earlier pairs tell.
+    overheads_ns = [0.0]
     while len(steady) < COMPARISONS:
-        first_place, baseline = cores.placed(lambda: night(UNPACED))
-        sent = statistics.median(report["sent"]["messages_per_s"] for report in baseline)
-        cost_ns = 1e9 / ((1 - CUT) * statistics.median(values(baseline, "throughput"))) - 1e9 / sent
-        second_place, current = cores.placed(partial(night, UNPACED, f"--send-cost {cost_ns}" if slowed else ""))
-        (steady if first_place == second_place != cores.MOVED else moved).append([baseline, current])
+        first_place, baseline = cores.placed(partial(night, *flags))
+        cost_ns = max(0.0, each_ns(baseline) * CUT / (1 - CUT) - statistics.median(overheads_ns))
+        adapter = f"--send-cost {cost_ns}" if slowed else ""
+        second_place, current = cores.placed(partial(night, flags[0], flags[1], adapter))
+        if first_place == second_place != cores.MOVED:
+            steady.append([baseline, current])
+            overheads_ns.append(each_ns(current) - each_ns(baseline) - cost_ns)
+        else:
+            moved.append([baseline, current])
     return steady, moved
-
-
-def slowed_joins(rise_us: float) -> Json:
-    """Short trials find the delay in each switch that makes join-to-ready rise by this much."""
-
-    def pairs(delay_us: float, count: int) -> Json:
-        return nights("", ["labctl slow-tables 0s", f"labctl slow-tables {round(delay_us)}us"], count)
-
-    low, high = 0.0, 2 * rise_us
-    for _ in range(6):
-        middle = (low + high) / 2
-        low, high = (middle, high) if Case("", "", pairs(middle, 4), "ready").change() < rise_us else (low, middle)
-    return pairs(low, COMPARISONS)
 
 
 def regressions(sides: Json, flags: list[str]) -> list[str]:
@@ -99,10 +98,9 @@ class Case:
         return statistics.median(self.beyond(self.median(current), baseline) for baseline, current in self.pairs)
 
     def noise(self) -> float:
-        """The standard deviation within a baseline, from the distance between the quartiles."""
-        deviations = [self.beyond(value, side) for side, _ in self.pairs for value in values(side, self.metric)]
-        lower, _, upper = statistics.quantiles(deviations)
-        return (upper - lower) / 1.349
+        """The standard deviation within a typical baseline."""
+        deviations = ([self.beyond(value, side) for value in values(side, self.metric)] for side, _ in self.pairs)
+        return statistics.median(map(statistics.stdev, deviations))
 
     def row(self) -> list[str]:
         """An unchanged lab is red for any reason at all, and a changed one only for its metric."""
@@ -138,24 +136,28 @@ def cases() -> list[Case]:
         pairs = in_ib(SMALL, "compare.nights", CAPPED, [CAP, second_cap], count)
         return Case("port capped at 100,000/s", cause, pairs, "throughput")
 
-    def unpaced(cause: str, pairs: Json) -> Case:
-        return Case("unpaced", cause, pairs, "throughput")
+    def unpaced(runs: str, flags: list[str]) -> list[Case]:
+        steady, moved = in_ib(SMALL, "compare.unpaced_nights", flags, False)
+        slowed, _ = in_ib(SMALL, "compare.unpaced_nights", flags, True)
+        causes = {"none": steady, "none, but the cores were moved": moved, "a slower driver": slowed}
+        return [Case(runs, cause, pairs, "throughput") for cause, pairs in causes.items()]
 
-    unchanged = default("none", in_ib(LARGE, "compare.nights", "", ["true", "true"], COMPARISONS))
-    steady, moved = in_ib(SMALL, "compare.unpaced_nights", False)
-    slowed, _ = in_ib(SMALL, "compare.unpaced_nights", True)
-    margin = 100 * CUT / unpaced("", steady).noise()
-    # OpenSM rewrites every table block that is in use at each join, so other groups slow it, for good.
-    crowded = [in_ib(LARGE, "compare.nights", "", ["true", "labctl storm 36 --groups 4"], 1)[0] for _ in range(20)]
+    def joins(command: str, count: int) -> Json:
+        return in_ib(LARGE, "compare.nights", "", ["labctl slow-tables 0s", command], count)
+
+    unchanged = default("none", joins("true", COMPARISONS))
+    pinned = unpaced("unpaced for 100 ms, pinned", PINNED)
+    # As many times the joins' noise as the cut is of the rate's.
+    delay_us = round(unchanged.noise() * 100 * CUT / pinned[0].noise())
     return [
         unchanged,
+        default(f"switches {delay_us} µs slower", joins(f"labctl slow-tables {delay_us}us", COMPARISONS)),
+        # OpenSM rewrites every table block that is in use at each join, so other groups slow it, for good.
+        default("four more groups", [joins("labctl storm 36 --groups 4", 1)[0] for _ in range(20)]),
         capped("none", CAP, COMPARISONS),
-        unpaced("none", steady),
-        unpaced("none, but the cores were moved", moved),
         capped("cap cut by 20%", f"labctl cap h1-2 {round(100_000 * (1 - CUT))}", 20),
-        unpaced("a slower driver", slowed),
-        default("slower switches", in_ib(LARGE, "compare.slowed_joins", margin * unchanged.noise())),
-        default("four more groups", crowded),
+        *pinned,
+        *unpaced("unpaced, 1M messages", BRIEF),
     ]
 
 

@@ -31,9 +31,3 @@ macro_rules! next {
         })
     }};
 }
-
-/// For delays shorter than a sleep's overrun.
-pub fn spin_ns(length: u64) {
-    let end = monotonic_ns() + length;
-    while monotonic_ns() < end {}
-}

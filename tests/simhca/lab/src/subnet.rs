@@ -32,8 +32,9 @@ pub struct Subnet {
     pub mlid_epochs: [AtomicU64; MLIDS],
     /// NodeInfo replies so far. Only a heavy sweep asks for them unprompted.
     pub nodes_discovered: AtomicU64,
-    /// How long a switch takes to change an entry of its multicast table.
+    /// How long the switches take to forward an MLID again after a change to its entries, and when each will.
     pub table_delay_ns: AtomicU64,
+    pub mlid_settled_ns: [AtomicU64; MLIDS],
     /// 0 for none, or else 1 + the place in `Topology::nodes`.
     lid_owners: [AtomicU32; FIRST_MLID as usize],
     pub hosts: [Host; MAX_HOSTS],

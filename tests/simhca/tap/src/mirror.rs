@@ -158,7 +158,9 @@ impl Mirror {
         for entry in first..MLIDS.min(first + BLOCK) {
             let mask = be16(masks, (entry - first) * 2);
             if switch.mft[entry][position].load(SeqCst) != mask {
-                simhca::spin_ns(self.subnet.table_delay_ns.load(SeqCst));
+                if let delay @ 1.. = self.subnet.table_delay_ns.load(SeqCst) {
+                    self.subnet.mlid_settled_ns[entry].store(simhca::monotonic_ns() + delay, SeqCst);
+                }
                 switch.mft[entry][position].store(mask, SeqCst);
                 self.subnet.mlid_epochs[entry].fetch_add(1, SeqCst);
                 let (name, mlid) = (self.topology.name(Node::Switch(index)), usize::from(FIRST_MLID) + entry);

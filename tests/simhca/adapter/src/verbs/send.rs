@@ -139,7 +139,8 @@ impl SendQueue {
             HOST.journal.note(format_args!("chained {}", SETTINGS.host));
         }
         if let Some(cost_ns) = self.cost_ns {
-            simhca::spin_ns((cost_ns * (self.written - self.taken) as f64) as u64);
+            let end = simhca::monotonic_ns() + (cost_ns * (self.written - self.taken) as f64) as u64;
+            while simhca::monotonic_ns() < end {}
         }
         let discard_from = match self.discard {
             Some(Discard::After(count)) => count,

@@ -83,7 +83,8 @@ struct Arrival {
 }
 
 pub struct Route {
-    epochs: (u64, u64),
+    /// `None` for a route that holds for this moment only.
+    epochs: Option<(u64, u64)>,
     headers: Headers,
     arrivals: Vec<Arrival>,
     /// Keeps the QPs that were passed over mapped, since the next change looks at them again.
@@ -155,7 +156,11 @@ impl Route {
         let qkey = if destination.qkey >> 31 == 1 { source.qkey } else { destination.qkey };
         let multicast = address.lid >= FIRST_MLID;
         let (mut arrivals, mut others) = (Vec::new(), Vec::new());
-        for host in hosts_reached(destination) {
+        let mut hosts = hosts_reached(destination);
+        let settled_ns = subnet.mlid_settled_ns.get(usize::from(address.lid.wrapping_sub(FIRST_MLID)));
+        let settled = settled_ns.is_none_or(|time| time.load(SeqCst) <= simhca::monotonic_ns());
+        hosts.retain(|&host| settled || host == HOST.index);
+        for host in hosts {
             let port = &subnet.hosts[host];
             let local = host == HOST.index;
             let wanted = |qpn: u32| {
@@ -179,7 +184,7 @@ impl Route {
                 arrivals.push(Arrival { port, faulty, wrong_qkey: qps.len() < count, qps });
             }
         }
-        Self { epochs, headers: headers(source, address), arrivals, _others: others }
+        Self { epochs: settled.then_some(epochs), headers: headers(source, address), arrivals, _others: others }
     }
 
     fn headers_of(&self, &Outgoing { length, immediate, .. }: &Outgoing) -> Headers {
@@ -243,12 +248,13 @@ impl Routes {
             self.latest = self.earlier.remove_entry(destination);
         }
         let now = epochs(&HOST.subnet, destination.address.lid);
-        if self.latest.as_ref().is_none_or(|(_, route)| route.epochs != now) {
+        if self.latest.as_ref().is_none_or(|(_, route)| route.epochs != Some(now)) {
             // The old route lives until the new one is found, and so do its mappings.
             self.latest = Some((*destination, Route::find(source, *destination)));
             // A route to a QP that has gone would keep its memory mapped.
             self.earlier.retain(|destination, route| {
-                destination.address.lid >= FIRST_MLID || route.epochs == epochs(&HOST.subnet, destination.address.lid)
+                destination.address.lid >= FIRST_MLID
+                    || route.epochs == Some(epochs(&HOST.subnet, destination.address.lid))
             });
         }
         &self.latest.as_ref().expect("set above").1

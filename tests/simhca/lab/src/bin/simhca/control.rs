@@ -55,7 +55,7 @@ pub enum Action {
     Cap { host: String, rate: u64 },
     /// Drops all data packets to or from a host, while its port stays active
     Cut { host: String, direction: Direction },
-    /// Makes every switch take this long over each change to its multicast table
+    /// Makes the switches drop a group's packets for this long after each change to its tree
     SlowTables {
         #[arg(value_parser = humantime::parse_duration)]
         delay: Duration,
