@@ -87,10 +87,8 @@ impl Blast {
     /// Messages to each group, and the time from the first post to the last completion. A paced blast's time runs
     /// to the end of its last period, as N messages at a rate of R take N/R.
     pub fn total(&self) -> Total {
-        let messages = self.sent_to_all();
-        let tail = self.pacer.map_or(Duration::ZERO, |pacer| pacer.tail(messages));
-        let span = self.began.map_or(Duration::ZERO, |began| self.ended.saturating_sub(began).saturating_add(tail));
-        Total { messages, span }
+        let span = self.began.map_or(Duration::ZERO, |began| self.ended.saturating_sub(began));
+        Total { messages: self.sent_to_all(), span }
     }
 
     fn sent_to_all(&self) -> u64 {
@@ -101,7 +99,7 @@ impl Blast {
     pub fn run(&mut self, qp: &mut DataQp, groups: &[Destination], gauge: &Gauge) -> rdma::Result<()> {
         wait::for_sends(&mut qp.sends, 0, || Ok(()))?;
         qp.sends.fill(&self.streams[0].stamp.message(self.size));
-        self.send(qp, groups, gauge)?;
+        self.send(qp, groups, gauge).inspect_err(|_| self.ended = now())?;
         self.await_echoes(qp)
     }
 
@@ -126,7 +124,7 @@ impl Blast {
             {
                 self.wait_for_sends(qp, 0)?;
                 // Waiting for a message that was then not sent is no part of the blast.
-                self.ended = idle_since.unwrap_or_else(now);
+                self.ended = idle_since.unwrap_or_else(now).max(schedule.end_of(sent));
                 return Ok(());
             }
             if next_due > time {
@@ -228,6 +226,11 @@ impl Schedule {
     #[inline]
     fn due_at(&self, sequence: u64) -> Option<Duration> {
         self.pacer.map(|pacer| self.start.saturating_add(pacer.due_at(sequence - self.first)))
+    }
+
+    /// When the period of the message before `sequence` is over.
+    fn end_of(&self, sequence: u64) -> Duration {
+        self.start.saturating_add(self.pacer.map_or(Duration::ZERO, |pacer| pacer.time_for(sequence - self.first)))
     }
 
     #[inline]

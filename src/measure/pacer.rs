@@ -35,11 +35,6 @@ impl Pacer {
     pub fn excess(&self, lateness: Duration) -> Duration {
         lateness.saturating_sub(self.time_for(self.burst.max(STEADY_BACKLOG)).max(STEADY_LATENESS))
     }
-
-    /// The time from the last burst of `count` messages to the end of its period.
-    pub fn tail(&self, count: u64) -> Duration {
-        self.time_for(count).saturating_sub(self.due_at(count.saturating_sub(1)))
-    }
 }
 
 #[cfg(test)]
@@ -52,7 +47,6 @@ mod tests {
         let due = [0, 9, 11, 1001].map(|milliseconds| pacer.due_by(Duration::from_millis(milliseconds)));
         assert_eq!(due, [10, 10, 20, 1010]);
         assert_eq!(pacer.due_at(25), Duration::from_millis(20));
-        assert_eq!((pacer.tail(30), pacer.tail(25)), (Duration::from_millis(10), Duration::from_millis(5)));
         assert_eq!([3, 50].map(|late| pacer.excess(Duration::from_millis(late)).as_millis()), [0, 34]);
     }
 }

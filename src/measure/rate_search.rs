@@ -5,8 +5,8 @@ pub const RESOLUTION: f64 = 0.02;
 /// A sender that falls this far short of a rate did not test it.
 pub const SHORTFALL: f64 = 0.98;
 const LOWEST_RATE: f64 = 1.0;
-/// This many steps in a row that pass and fall short show the sender's own limit.
-const SHORT_STEPS: u32 = 3;
+/// A pause of the sender cuts one run short. This many in a row show its own limit.
+const SHORT_RUNS: u32 = 3;
 const MAX_STEPS: u32 = 40;
 
 /// What one run at the proposed rate showed.
@@ -33,7 +33,7 @@ pub struct RateSearch {
     /// The lowest rate that failed.
     failed: Option<f64>,
     steps: u32,
-    short_steps: u32,
+    short_runs: u32,
     failed_confirmations: u32,
 }
 
@@ -44,7 +44,7 @@ impl RateSearch {
             passed: None,
             failed: None,
             steps: 0,
-            short_steps: 0,
+            short_runs: 0,
             failed_confirmations: 0,
         }
     }
@@ -55,29 +55,28 @@ impl RateSearch {
 
     pub fn record(&mut self, trial: Trial) -> Step {
         let (Step::Try(asked) | Step::Confirm(asked)) = self.step else { return self.step };
-        // Only what was really sent has been tested.
         let short = trial.sent_per_s < asked * SHORTFALL;
-        let rate = if short { trial.sent_per_s } else { asked };
+        // Only what was really sent can be claimed.
+        let sustained = if short { trial.sent_per_s } else { asked };
+        // Between its pauses the sender kept to the rate that was asked, unless it was nowhere near.
+        let peak = asked.min(2.0 * sustained);
         self.steps += 1;
-        self.step = match (self.step, trial.passed) {
-            (Step::Confirm(_), true) => Step::Found(rate),
-            (Step::Confirm(_), false) => {
+        self.short_runs = if short && trial.passed { self.short_runs + 1 } else { 0 };
+        let doubtful = (1..SHORT_RUNS).contains(&self.short_runs);
+        self.step = match (self.step, trial.passed, self.failed) {
+            (Step::Confirm(_), true, _) | (_, true, None) if doubtful => self.step,
+            (Step::Confirm(_), true, _) => Step::Found(sustained),
+            (Step::Confirm(_), false, _) => {
                 self.failed_confirmations += 1;
-                Step::Confirm(rate / (1.0 + RESOLUTION * f64::from(1 << self.failed_confirmations.min(7)) / 2.0))
+                Step::Confirm(peak / (1.0 + RESOLUTION * f64::from(1 << self.failed_confirmations.min(7)) / 2.0))
             }
-            (_, true) => {
-                let best = self.passed.map_or(rate, |before| before.max(rate));
-                // A pause of the sender cuts one step short. Its own limit cuts every step short.
-                self.short_steps = if short { self.short_steps + 1 } else { 0 };
-                self.passed = Some(best);
-                if self.short_steps == SHORT_STEPS { Step::Confirm(best) } else { self.narrow(best) }
-            }
-            (_, false) => {
-                self.failed = Some(rate);
+            (_, true, None) => self.narrow(sustained, sustained),
+            (_, true, Some(failed)) => self.narrow(asked, failed),
+            (_, false, _) => {
+                self.failed = Some(peak);
                 // What got through is the best guess at what would get through without loss.
-                self.passed.map_or(Step::Try((trial.delivered_per_s * 0.9).clamp(rate / 100.0, rate * 0.7)), |low| {
-                    self.narrow(low)
-                })
+                let guess = (trial.delivered_per_s * 0.9).clamp(sustained / 100.0, sustained * 0.7);
+                self.passed.map_or(Step::Try(guess), |passed| self.narrow(passed, peak))
             }
         };
         if matches!(self.step, Step::Try(rate) | Step::Confirm(rate) if rate < LOWEST_RATE || self.steps >= MAX_STEPS) {
@@ -86,11 +85,9 @@ impl RateSearch {
         self.step
     }
 
-    fn narrow(&self, low: f64) -> Step {
-        match self.failed {
-            Some(high) if high > low * (1.0 + RESOLUTION) => Step::Try((low * high).sqrt()),
-            _ => Step::Confirm(low),
-        }
+    fn narrow(&mut self, passed: f64, failed: f64) -> Step {
+        (self.passed, self.short_runs) = (Some(passed), 0);
+        if failed <= passed * (1.0 + RESOLUTION) { Step::Confirm(passed) } else { Step::Try((passed * failed).sqrt()) }
     }
 }
 
@@ -100,6 +97,11 @@ mod tests {
 
     /// A link whose buffer lets a short trial pass a little above what a confirmation does.
     fn search(max: f64, sender_limit: f64, link_limit: f64) -> (Step, u32) {
+        search_with_pauses(max, sender_limit, link_limit, |_| 0.0)
+    }
+
+    /// `paused` is the share of each step for which the sender does not run.
+    fn search_with_pauses(max: f64, sender_limit: f64, link_limit: f64, paused: impl Fn(u32) -> f64) -> (Step, u32) {
         let mut search = RateSearch::new(max);
         loop {
             let (rate, limit) = match search.step() {
@@ -107,8 +109,9 @@ mod tests {
                 Step::Confirm(rate) => (rate, link_limit),
                 end => return (end, search.steps),
             };
-            let sent_per_s = rate.min(sender_limit);
-            search.record(Trial { passed: sent_per_s <= limit, sent_per_s, delivered_per_s: sent_per_s.min(limit) });
+            let (peak, running) = (rate.min(sender_limit), 1.0 - paused(search.steps));
+            let (sent_per_s, delivered_per_s) = (peak * running, peak.min(limit) * running);
+            search.record(Trial { passed: peak <= limit, sent_per_s, delivered_per_s });
         }
     }
 
@@ -121,17 +124,31 @@ mod tests {
     }
 
     #[test]
-    fn a_step_that_a_pause_cut_short_does_not_end_the_search() {
-        let mut search = RateSearch::new(1e6);
-        search.record(Trial { passed: false, sent_per_s: 1e6, delivered_per_s: 5e4 });
-        let next = search.record(Trial { passed: true, sent_per_s: 4e4, delivered_per_s: 4e4 });
-        assert_eq!(next, Step::Try(2e5));
+    fn a_pause_in_any_one_step_does_not_lower_the_result() {
+        for unlucky in 0..16 {
+            let paused = |step| if step == unlucky { 0.2 } else { 0.0 };
+            assert_eq!(search_with_pauses(1000.0, f64::MAX, 1e9, paused).0, Step::Found(1000.0));
+            let (end, _) = search_with_pauses(1e6, f64::MAX, 1e5, paused);
+            assert!(matches!(end, Step::Found(95e3..=1e5)), "{end:?} after a pause in step {unlucky}");
+        }
+    }
+
+    #[test]
+    fn a_sender_that_always_pauses_claims_the_limit_less_its_pauses() {
+        let (end, _) = search_with_pauses(1e6, f64::MAX, 9e5, |_| 0.03);
+        assert!(matches!(end, Step::Found(83e4..=873e3)), "{end:?}");
+    }
+
+    #[test]
+    fn finds_a_limit_that_lies_just_under_the_senders() {
+        let (end, steps) = search(1e9, 5000.0, 4500.0);
+        assert!(matches!(end, Step::Found(4200.0..=4500.0)) && steps < 20, "{end:?} in {steps} steps");
     }
 
     #[test]
     fn claims_no_more_than_was_asked_or_sent() {
         assert_eq!(search(1000.0, f64::MAX, 1e9), (Step::Found(1000.0), 2));
-        assert_eq!(search(1e6, 5000.0, 1e9), (Step::Found(5000.0), 2));
+        assert_eq!(search(1e6, 5000.0, 1e9), (Step::Found(5000.0), SHORT_RUNS + 1));
         assert_eq!(search(1e6, f64::MAX, 0.0).0, Step::NothingPasses);
     }
 }

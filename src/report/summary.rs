@@ -95,7 +95,7 @@ pub fn verdict_line(report: &Report) -> String {
     let found = report.rate_search.as_ref().and_then(|search| search.found_per_s);
     let headline = match (report.findings.iter().find(|finding| finding.code == "trials_served"), found) {
         (Some(served), _) => served.message.clone(),
-        (None, Some(rate)) => format!("every receiver takes {}", units::message_rate(rate)),
+        (None, Some(rate)) => format!("every receiver takes {}", paced_rate(report, rate)),
         (None, None) if gated.is_empty() => "nothing here counts towards the sender's verdict".into(),
         (None, None) => format!(
             "{} got {}, {} lost",
@@ -105,6 +105,12 @@ pub fn verdict_line(report: &Report) -> String {
         ),
     };
     verdict_line_or(report, headline)
+}
+
+/// A rate as `--rate` and `--find-rate` count it.
+pub fn paced_rate(report: &Report, rate: f64) -> String {
+    let has_several = report.parameters.as_ref().is_some_and(|parameters| parameters.streams() > 1);
+    units::message_rate(rate) + if has_several { " from each QP to each group" } else { "" }
 }
 
 /// The verdict with its cause, or with `good_news` when it has none.

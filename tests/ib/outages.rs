@@ -95,3 +95,12 @@ fn a_run_that_had_an_outage_ends_by_itself_and_is_judged_by_its_gates() {
         assert_eq!(receiver.finish().report(0).deliveries, report.deliveries);
     });
 }
+
+#[test]
+fn a_blast_that_a_device_fault_ends_keeps_its_true_rate() {
+    in_lab(Lab::small(), || {
+        let _receiver = recv(RECEIVER, "");
+        let sent = send_from(&format!("--fail-after 500 {SENDER}"), "--count 1M --rate 2000", 4).sent.unwrap();
+        assert!(sent.messages < 1000 && sent.messages_per_s.unwrap() < 2100.0, "{sent:?}");
+    });
+}

@@ -72,7 +72,17 @@ fn a_pause_of_the_sender_fails_no_rate_that_the_port_takes() {
         thread::sleep(Duration::from_millis(200));
         sender.signal(SIGCONT);
         let search = sender.finish().report(0).rate_search.unwrap();
-        assert!(search.steps.iter().all(|step| step.lost == 0), "{search:#?}");
+        assert!(search.steps.iter().all(|step| step.lost == 0) && search.found_per_s > Some(900.0), "{search:#?}");
+    });
+}
+
+#[test]
+fn the_time_that_a_burst_takes_to_send_lies_within_its_period() {
+    in_lab(Lab::small(), || {
+        let _receiver = recv(RECEIVER, "");
+        // The burst takes 0.1 s of its second.
+        let report = send_from(&format!("--send-cost 100000 {SENDER}"), "--rate 1000 --burst 1000", 0);
+        assert_eq!(report.sent.unwrap().duration_us, 1_000_000);
     });
 }
 

@@ -59,6 +59,22 @@ fn only_a_change_beyond_its_tolerance_is_red() {
 }
 
 #[test]
+fn a_search_that_ends_higher_with_an_allowed_loss_is_not_red() {
+    let search = |run: u32, found_per_s: u32, lost: u64| {
+        let mut report = fixture("find-rate").remove(0);
+        report["run_id"] = json!(format!("{run} {lost}"));
+        (report["rate_search"]["found_per_s"], report["deliveries"][0]["lost"]) =
+            (json!(found_per_s + run), json!(lost));
+        report
+    };
+    let side = |found_per_s, lost| lines(&Vec::from_iter((0..10).map(|run| search(run, found_per_s, lost))));
+    let desk = Desk::new();
+    desk.save("a.jsonl", side(49_000, 0)).save("b.jsonl", side(50_000, 400)).save("c.jsonl", side(40_000, 0));
+    desk.run("compare a.jsonl b.jsonl").expect(0);
+    assert_has(&desk.run("compare a.jsonl c.jsonl").expect(1).stdout, "highest rate");
+}
+
+#[test]
 fn a_receiver_is_known_by_its_port_and_not_its_lid_or_place() {
     let moved = runs("b", |report| {
         let deliveries = report["deliveries"].as_array_mut().unwrap();

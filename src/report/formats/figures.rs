@@ -260,8 +260,12 @@ pub fn overall(ports: &BTreeMap<Subject, Figures>) -> Figures {
 pub type Samples = BTreeMap<(Subject, Metric), Vec<f64>>;
 
 pub fn samples(report: &Report, ports: &BTreeMap<Subject, Figures>) -> Samples {
+    // Each search ends at a rate of its own, and so with a loss and a latency that are not like another's.
+    let is_comparable = |(metric, _): &(Metric, f64)| {
+        report.rate_search.is_none() || matches!(metric, Metric::Ready | Metric::Throughput)
+    };
     let of_ports = ports.iter().flat_map(|(subject, figures)| {
-        figures.metrics().map(|(metric, value)| ((subject.clone(), metric), vec![value]))
+        figures.metrics().filter(is_comparable).map(|(metric, value)| ((subject.clone(), metric), vec![value]))
     });
     let found = report.rate_search.as_ref().and_then(|search| search.found_per_s);
     let of_search = found.map(|rate| ((Subject::Group, Metric::MaxRate), vec![rate]));

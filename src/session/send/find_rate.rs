@@ -5,7 +5,7 @@ use crate::{
     measure::rate_search::{RateSearch, SHORTFALL, Step, Trial},
     model::{Finding, Standing},
     protocol::message::Sequel,
-    report::{self, RateStep, Report, Verdict, units},
+    report::{self, RateStep, Report, Verdict, summary::paced_rate},
 };
 
 /// A confirmation lasts this many steps, so that buffers on the way hide less.
@@ -61,7 +61,7 @@ impl Invocation<'_> {
                 } else {
                     "--find-rate allows no more"
                 };
-                let message = format!("nothing was lost up to {}, and {limit}", units::message_rate(found));
+                let message = format!("nothing was lost up to {}, and {limit}", paced_rate(&report, found));
                 report.findings.push(Finding::info("limit_not_reached", message, "The receivers may take more."));
             }
             report.rate_search = Some(report::RateSearch { max_per_s, found_per_s, steps });

@@ -37,6 +37,9 @@ pub struct Settings {
     /// Spend this much longer on each send, as a slower driver would
     #[arg(long, value_name = "NS")]
     pub send_cost: Option<f64>,
+    /// Put a QP into the error state after this many sends, as a device fault does
+    #[arg(long, value_name = "N")]
+    pub fail_after: Option<u64>,
     /// The host, such as h1-2
     pub host: String,
 }

@@ -8,7 +8,7 @@ use crate::host::{HOST, SETTINGS};
 use crate::wire::route::{BURST, Destination, Outgoing, Routes, Source};
 use crate::{Errno, lock, require};
 use libc::c_int;
-use rdma_sys::ibv_qp_state::{IBV_QPS_RTS, IBV_QPS_SQE};
+use rdma_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_RTS, IBV_QPS_SQE};
 use rdma_sys::ibv_wc_status::*;
 use rdma_sys::ibv_wr_opcode::{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM};
 use rdma_sys::{ibv_qp_cap, ibv_send_flags, ibv_send_wr, ibv_sge};
@@ -44,6 +44,7 @@ pub struct SendQueue {
     pub builder_error: Option<Errno>,
     discard: Option<Discard>,
     cost_ns: Option<f64>,
+    fail_after: u64,
     /// The first chain is noted in the journal, where it marks the start of a blast.
     has_chained: bool,
     routes: Routes,
@@ -73,6 +74,7 @@ impl SendQueue {
             builder_error: None,
             discard: SETTINGS.discard,
             cost_ns: SETTINGS.send_cost,
+            fail_after: SETTINGS.fail_after.unwrap_or(u64::MAX),
             has_chained: false,
             routes: Routes::default(),
             burst: Vec::with_capacity(BURST),
@@ -141,6 +143,9 @@ impl SendQueue {
         if let Some(cost_ns) = self.cost_ns {
             let end = simhca::monotonic_ns() + (cost_ns * (self.written - self.taken) as f64) as u64;
             while simhca::monotonic_ns() < end {}
+        }
+        if self.taken >= self.fail_after {
+            qp.enter(IBV_QPS_ERR);
         }
         let discard_from = match self.discard {
             Some(Discard::After(count)) => count,
