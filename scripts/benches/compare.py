@@ -1,4 +1,4 @@
-"""The error rates of `compare` on real runs in the InfiniBand lab, and its speed. It takes about 25 minutes."""
+"""The error rates of `compare` on real runs in the InfiniBand lab, and its speed. It takes about 20 minutes."""
 
 import argparse
 import json
@@ -21,6 +21,7 @@ PINNED = ["--duration 100ms --max-loss 100% --cpus 0", "--cpus 1"]
 BRIEF = ["--count 1M --max-loss 100%", ""]
 CAPPED = "--rate 200k --duration 50ms --max-loss 100%"
 CAP = "labctl cap h1-2 100000"
+WIDER = "throughput=10%"
 CUT = 0.2
 COMPARISONS = 100
 FIELDS = {"throughput": "messages_per_s", "ready": "join_to_ready_us"}
@@ -102,14 +103,18 @@ class Case:
         deviations = ([self.beyond(value, side) for value in values(side, self.metric)] for side, _ in self.pairs)
         return statistics.median(map(statistics.stdev, deviations))
 
-    def row(self) -> list[str]:
+    def red(self, tolerances: str) -> str:
         """An unchanged lab is red for any reason at all, and a changed one only for its metric."""
-        flags, unit = ([], " µs") if self.metric == "ready" else (["--tolerance", "loss=off"], "%")
-        found = [regressions(sides, flags) for sides in self.pairs]
+        found = [regressions(sides, ["--tolerance", tolerances] if tolerances else []) for sides in self.pairs]
         red = sum(bool(each) if self.cause.startswith("none") else self.metric in each for each in found)
-        baseline = digits(statistics.median(self.median(side) for side, _ in self.pairs))
-        figures = [baseline, digits(self.noise()) + unit, digits(self.change()) + unit]
-        return [self.runs, self.cause, self.metric, *figures, f"{red} of {len(self.pairs)}"]
+        return f"{red} of {len(self.pairs)}"
+
+    def row(self) -> list[str]:
+        is_time = self.metric == "ready"
+        baseline, unit = statistics.median(self.median(side) for side, _ in self.pairs), " µs" if is_time else "%"
+        figures = [digits(baseline), f"{self.noise():,.1f}{unit}", f"{self.change():+,.1f}{unit}"]
+        wider = self.red(f"loss=off,{WIDER}") if self.runs.startswith("unpaced") else ""
+        return [self.runs, self.cause, self.metric, *figures, self.red("" if is_time else "loss=off"), wider]
 
 
 def speed(sides: Json) -> list[float]:
@@ -164,7 +169,7 @@ def cases() -> list[Case]:
 def main() -> None:
     argparse.ArgumentParser(prog="scripts/bench compare", description=__doc__).parse_args()
     measured = [case for case in cases() if case.pairs]
-    heading = ["Runs", "What changed", "Metric", "Baseline", "Noise", "Change", "Red"]
+    heading = ["Runs", "What changed", "Metric", "Baseline", "Noise", "Change", "Red", f"With `{WIDER}`"]
     rows, times = [case.row() for case in measured], speed(measured[0].pairs[0])
     tables = [
         Table("Comparisons of ten runs a side, InfiniBand lab; rates a second, and times in µs", heading, rows),

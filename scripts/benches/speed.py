@@ -1,4 +1,4 @@
-"""mcast-probe beside mckey and perftest, in both labs. It takes about 12 minutes. docs/performance.md has the method."""
+"""mcast-probe beside mckey and perftest, in both labs. It takes about 18 minutes. docs/performance.md has the method."""
 
 import argparse
 import itertools
@@ -148,7 +148,7 @@ def growth() -> Part:
 def pacing() -> Part:
     measured = in_ib(SMALL, "timings.pacing")
     rows = [[f"{int(rate):,}", f"{got:,.2f}", f"{100 * (got / int(rate) - 1):+.3f}"] for rate, got in measured.items()]
-    return measured, Table("`--rate`, InfiniBand lab", ["Asked", "Received", "Error, %"], rows)
+    return measured, Table("`--rate`, InfiniBand lab", ["Asked", "Sent", "Error, %"], rows)
 
 
 def latency() -> Part:

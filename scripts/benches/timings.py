@@ -64,13 +64,15 @@ def one_run(receivers: int, receiving: str, sending: str, loss_percent: int) -> 
 
 
 def pacing() -> Json:
-    """The rate that the receiver got, over three seconds."""
-    sender, server = pair()
-    with receiver(server):
-        lines = {
-            rate: f"send --rate {rate} --count {3 * rate} --max-loss 100%" for rate in (10, 333, 10**4, 10**5, 10**6)
-        }
-        return {rate: reports(sender.probe(line))[0]["deliveries"][0]["messages_per_s"] for rate, line in lines.items()}
+    """Timed from outside: how much longer a run takes with five seconds' worth more messages."""
+
+    def reached(rate: int) -> float:
+        line = f"send --rate {rate} --max-loss 100% --count"
+        shorter, longer = (seconds(pair()[0].probe(f"{line} {rate * length}")) for length in (1, 6))
+        return 5 * rate / (longer - shorter)
+
+    with receiver(pair()[1]):
+        return {str(rate): reached(rate) for rate in (10, 333, 10_000, 100_000, 1_000_000)}
 
 
 def latency(rates: list[str]) -> Json:

@@ -1,6 +1,10 @@
 //! The flags that shape a blast, and those that make several runs of one.
 
-use std::{collections::HashSet, fs, thread, time::Duration};
+use std::{
+    collections::HashSet,
+    fs, thread,
+    time::{Duration, Instant},
+};
 
 use nix::{
     sched::{CpuSet, sched_getaffinity},
@@ -73,6 +77,15 @@ fn a_pause_of_the_sender_fails_no_rate_that_the_port_takes() {
         sender.signal(SIGCONT);
         let search = sender.finish().report(0).rate_search.unwrap();
         assert!(search.steps.iter().all(|step| step.lost == 0) && search.found_per_s > Some(900.0), "{search:#?}");
+    });
+}
+
+#[test]
+fn a_paced_blast_takes_its_time_by_an_outside_clock() {
+    in_lab(Lab::small(), || {
+        let (_receiver, start) = (recv(RECEIVER, ""), Instant::now());
+        send("--rate 1000 --count 501", 0);
+        assert!(start.elapsed() > Duration::from_millis(500));
     });
 }
 
