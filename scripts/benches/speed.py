@@ -4,6 +4,7 @@ import argparse
 import itertools
 import statistics
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable
 
 import cores
@@ -128,7 +129,11 @@ def growth() -> Part:
         cases[groups] = (1, groups, f"{groups} --count 8", 0)
     for count in ("--count 5M", "--count 100M"):
         cases[f"{count}, 1% loss"] = (1, "", f"{count} --size 64 --max-loss 100%", 1)
-    measured = {name: [in_ib(WIDE, "timings.one_run", *case) for _ in range(3)] for name, case in cases.items()}
+    measured: Json = defaultdict(list)
+    for _, (name, case) in itertools.product(range(5), cases.items()):
+        run = in_ib(WIDE, "timings.one_run", *case)
+        # Only the long runs' rates depend on the cores.
+        measured[f"`{name}`" + (f", cores {run['cores']}" if "loss" in name else "")].append(run)
     scales = {
         "seconds": 1e3,
         "sender_mib": 1,
@@ -138,7 +143,7 @@ def growth() -> Part:
         "lost_percent": 1,
     }
     rows = [
-        [f"`{name}`", *(digits(statistics.median(run[key] for run in runs) * scale) for key, scale in scales.items())]
+        [name, *(digits(statistics.median(run[key] for run in runs) * scale) for key, scale in scales.items())]
         for name, runs in measured.items()
     ]
     heading = ["Run", "ms", "Sender, MiB", "Receiver, MiB", "Sent, M/s", "Received, M/s", "Lost, %"]

@@ -4,6 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
+import cores
 from labs import Host, Json, background, ib_host, journal, pair, receiver, reports, run, seconds
 
 
@@ -49,11 +50,13 @@ def one_run(receivers: int, receiving: str, sending: str, loss_percent: int) -> 
         first = stack.enter_context(receiver(metered(hosts[0], "receiver"), receiving))
         for host in hosts[1:]:
             stack.enter_context(receiver(host, receiving))
+        placement = cores.placement()
         start = time.perf_counter()
         report = reports(metered(ib_host("h0-1"), "sender").probe(f"send -r {receivers} {sending}"))[0]
         took = time.perf_counter() - start
         first.wait()
     return {
+        "cores": placement if placement == cores.placement() else cores.MOVED,
         "seconds": took,
         "sender_mib": peak_mib("sender"),
         "receiver_mib": peak_mib("receiver"),

@@ -9,7 +9,7 @@ use std::{
 
 use rdma_sys::*;
 
-use super::{AddressHandle, Destination, QueuePair, Result, Shape, check, completion::completion_space};
+use super::{AddressHandle, Destination, QueuePair, Result, Shape, check};
 use crate::model::{QKey, Qpn};
 
 /// The most messages in one post.
@@ -27,7 +27,9 @@ pub struct SendRing {
     pair: Arc<QueuePair>,
     /// One for each slot, so that a blast changes nothing but its messages.
     requests: Box<[Request]>,
-    completions: Box<[MaybeUninit<ibv_wc>]>,
+    /// Whatever a post or a poll writes lies in the ring itself: a small allocation may share a cache line with
+    /// another thread's.
+    completions: [MaybeUninit<ibv_wc>; 16],
     capacity_bytes: usize,
     next: usize,
     posted: u64,
@@ -35,8 +37,9 @@ pub struct SendRing {
     /// The latest target, length and flags, and how many requests, from the next on, do not have them yet.
     aim: (*mut ibv_ah, Qpn, QKey, usize, u32),
     unaimed: usize,
-    /// Each handle in use, with the value of `posted` after its last send.
-    handles: VecDeque<(u64, Arc<AddressHandle>)>,
+    handle: Option<Arc<AddressHandle>>,
+    /// Earlier handles that are still in use, each with the value of `posted` after its last send.
+    earlier_handles: VecDeque<(u64, Arc<AddressHandle>)>,
 }
 
 // SAFETY: the pointers lead to memory that the ring owns or keeps alive.
@@ -56,14 +59,15 @@ impl SendRing {
         Self {
             pair,
             requests,
-            completions: completion_space(16),
+            completions: [const { MaybeUninit::zeroed() }; 16],
             capacity_bytes: shape.send_bytes,
             next: 0,
             posted: 0,
             completed: 0,
             aim: (ptr::null_mut(), Qpn(0), QKey(0), 0, 0),
             unaimed: depth,
-            handles: VecDeque::with_capacity(depth),
+            handle: None,
+            earlier_handles: VecDeque::with_capacity(depth),
         }
     }
 
@@ -89,8 +93,8 @@ impl SendRing {
     pub fn reap(&mut self) -> Result<()> {
         if let Some(last) = self.pair.send_queue.poll("send", &mut self.completions)?.last() {
             self.completed = last.wr_id;
-            while self.handles.len() > 1 && self.handles[0].0 <= self.completed {
-                self.handles.pop_front();
+            while self.earlier_handles.front().is_some_and(|(until, _)| *until <= self.completed) {
+                self.earlier_handles.pop_front();
             }
         }
         Ok(())
@@ -139,12 +143,11 @@ impl SendRing {
             // SAFETY: `room` shows that the slot is not in flight, and it holds `capacity_bytes`.
             write(unsafe { slot(address, bytes) });
         }
+        if !self.handle.as_ref().is_some_and(|handle| Arc::ptr_eq(handle, &to.handle)) {
+            self.earlier_handles.extend(self.handle.replace(to.handle.clone()).map(|earlier| (self.posted, earlier)));
+        }
         self.posted += count as u64;
         self.next = if first + count == self.depth() { 0 } else { first + count };
-        match self.handles.back_mut() {
-            Some((until, handle)) if Arc::ptr_eq(handle, &to.handle) => *until = self.posted,
-            _ => self.handles.push_back((self.posted, to.handle.clone())),
-        }
 
         let requests = self.requests.as_mut_ptr().wrapping_add(first);
         // SAFETY: the chain lies within `requests`, is cut at its end for the call, and its buffers and handle

@@ -29,6 +29,8 @@ struct Channel {
     queues: Mutex<BTreeMap<u32, *const Cq>>,
 }
 
+/// Aligned, so that two threads' queues share no cache line.
+#[repr(align(128))]
 pub struct SendCompletion {
     pub qp: *const Qp,
     pub wr_id: u64,

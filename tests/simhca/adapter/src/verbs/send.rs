@@ -20,6 +20,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 const LONGEST_MESSAGE: usize = 4096;
 const NO_PIECE: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0 };
 
+/// Aligned, as in a driver, so that two queues share no cache line.
+#[repr(align(128))]
 struct Entry {
     wr_id: u64,
     signalled: bool,
