@@ -13,7 +13,7 @@ from typing import TypeVar
 
 Value = TypeVar("Value")
 NEAR, FAR, MOVED = "near", "far", "moved"
-# Python's own loop included. Cores with a common cache take about half of this, and others about twice.
+# Python's own loop included. Cores with a common cache take about 170 ns, and others about 380.
 NEAR_NS = 280
 LAPS, TRIPS = 9, 250
 

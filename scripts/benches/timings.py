@@ -44,19 +44,21 @@ def peak_mib(name: str) -> float:
 
 
 def one_run(receivers: int, receiving: str, sending: str, loss_percent: int) -> Json:
+    def send() -> tuple[Json, float]:
+        start = time.perf_counter()
+        report = reports(metered(ib_host("h0-1"), "sender").probe(f"send -r {receivers} {sending}"))[0]
+        return report, time.perf_counter() - start
+
     run(f"labctl loss h1-0 {loss_percent}")
     with contextlib.ExitStack() as stack:
         hosts = [ib_host(f"h{1 + index % 8}-{index // 8}") for index in range(receivers)]
         first = stack.enter_context(receiver(metered(hosts[0], "receiver"), receiving))
         for host in hosts[1:]:
             stack.enter_context(receiver(host, receiving))
-        placement = cores.placement()
-        start = time.perf_counter()
-        report = reports(metered(ib_host("h0-1"), "sender").probe(f"send -r {receivers} {sending}"))[0]
-        took = time.perf_counter() - start
+        placement, (report, took) = cores.placed(send)
         first.wait()
     return {
-        "cores": placement if placement == cores.placement() else cores.MOVED,
+        "cores": placement,
         "seconds": took,
         "sender_mib": peak_mib("sender"),
         "receiver_mib": peak_mib("receiver"),

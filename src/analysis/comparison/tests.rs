@@ -80,5 +80,6 @@ fn a_regression_is_surely_real_and_likely_beyond_the_tolerance() {
 fn a_change_of_exactly_the_tolerance_is_inside_it() {
     let one_message_in_ten_thousand = 0.1 * 0.1;
     assert_eq!(judge([0.03 - 0.02, one_message_in_ten_thousand], one_message_in_ten_thousand, 0.01), Judgement::Ok);
+    assert_eq!(judge([0.0, 0.011], 0.0, 0.01), Judgement::Unclear);
     assert_eq!(judge([0.011, 0.012], 0.011, 0.01), Judgement::Regressed);
 }
