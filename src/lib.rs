@@ -4,6 +4,7 @@ pub mod analysis;
 pub mod cli;
 pub mod commands;
 pub mod datapath;
+pub mod diagnosis;
 pub mod fabric;
 pub mod mad;
 pub mod measure;

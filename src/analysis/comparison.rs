@@ -11,12 +11,15 @@ use super::{
     shift,
     tolerance::Tolerance,
 };
-use crate::report::{
-    formats::{
-        figures::{self, Metric, Subject, Unit},
-        setup::Setup,
+use crate::{
+    measure::median,
+    report::{
+        formats::{
+            figures::{Metric, Subject, Unit},
+            setup::Setup,
+        },
+        units,
     },
-    units,
 };
 
 /// The chance that noise alone makes any row a regression. It leaves room under 1 in 50 for runs that are not quite
@@ -164,7 +167,7 @@ impl Question<'_> {
         let (subject, metric) = self.key.clone();
         let unit = metric.unit();
         let (mut before, mut after) = (self.baseline.to_vec(), self.current.to_vec());
-        let (baseline, current) = (figures::median(&mut before).unwrap_or_default(), figures::median(&mut after));
+        let (baseline, current) = (median(&mut before).unwrap_or_default(), median(&mut after));
         let as_ratio = unit == Unit::MessagesPerS;
         if as_ratio {
             before.iter_mut().chain(&mut after).for_each(|rate| *rate = rate.max(LOWEST_RATE).ln());

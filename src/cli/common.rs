@@ -7,10 +7,11 @@ use clap::{Args, ValueEnum, value_parser};
 
 use super::{keys::KeyArgs, values};
 use crate::{
+    diagnosis::Required,
     fabric::congestion::Scope,
     model::{Gid, GroupName, PortSpace},
     protocol::{MAX_GROUPS, MAX_QPS, MAX_STREAMS},
-    session::{Required, station::Setup},
+    session::station::Setup,
 };
 
 /// Where the peers meet.

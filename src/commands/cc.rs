@@ -16,10 +16,10 @@ use crate::{
         cc::CcArgs,
         keys::{Config, Format, TypedKey, c_number, small_number},
     },
+    diagnosis::sa::SaError,
     fabric::{
         Keys,
         congestion::query::{Access, Dump, Node, QueryError, Target},
-        membership::SaError,
     },
     mad::{
         Client, MadError, Patience,

@@ -8,7 +8,8 @@ use std::{
 
 use crate::{
     cli::mckey::MckeyArgs,
-    model::{Finding, printable},
+    diagnosis::{Code, Finding},
+    model::printable,
     session::{
         self, Stop,
         interrupt::Interrupt,
@@ -74,14 +75,10 @@ pub fn run(args: &MckeyArgs) -> anyhow::Result<ExitCode> {
     })??;
     let status = match outcome {
         Ok(()) => 0,
-        Err(Stop::Interrupted) => signal.map_or(FAILED, |signal| 128 + signal),
-        Err(Stop::NotReady(finding) | Stop::Failed(finding)) => {
+        Err(stop) if stop.is_interrupt() => signal.map_or(FAILED, |signal| 128 + signal),
+        Err(Stop::Found(finding)) => {
             streams.finding(&finding);
-            MESSAGES_MISSING
-        }
-        Err(Stop::Fault(finding)) => {
-            streams.finding(&finding);
-            FAILED
+            if finding.code == Code::MessagesLost { MESSAGES_MISSING } else { FAILED }
         }
         Err(Stop::Usage(message)) => {
             streams.note(&message);

@@ -18,7 +18,7 @@ use crate::{
     datapath::now,
     model::printable,
     report::{Interval, Report, Role, Verdict, summary},
-    session::{Observer, Stop, conclude, interrupt::Interrupt},
+    session::{Draft, Observer, Stop, conclude, interrupt::Interrupt},
 };
 
 /// A run that is over by then shows no progress at all.
@@ -69,7 +69,7 @@ impl Output {
 
     /// The report of a command that could not even open its port.
     pub fn publish_failure(&self, role: Role, stop: Stop) -> anyhow::Result<()> {
-        let mut report = Report::new(role);
+        let mut report = Draft::new(role);
         conclude(&mut report, Err(stop))?;
         self.publish_run(&mut report, summary::full)
     }

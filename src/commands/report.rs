@@ -9,6 +9,7 @@ use destinations::{Destinations, print};
 use crate::{
     analysis::read,
     cli::report::{Format, ReportArgs},
+    diagnosis::assess,
     report::{Report, formats, summary},
 };
 
@@ -36,7 +37,9 @@ fn render(format: Format, reports: &[Report]) -> String {
         Format::Text => reports.iter().map(summary::full).collect::<Vec<_>>().join("\n"),
         Format::Html => formats::html::render(reports),
         Format::Markdown => formats::markdown::render(reports),
-        Format::Junit => formats::junit::render(reports),
+        Format::Junit => formats::junit::render(reports, |report, rows| {
+            assess::receiver(report, rows).into_iter().map(Into::into).collect()
+        }),
         Format::Csv => formats::csv::render(reports),
         Format::Openmetrics => formats::openmetrics::render(reports),
     }

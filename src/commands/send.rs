@@ -31,7 +31,7 @@ pub fn run(args: &SendArgs) -> anyhow::Result<ExitCode> {
                 // Refused before the first run of a series, and not in the middle of it.
                 let options =
                     Options { parameters: Parameters { size_bytes: largest, ..options.parameters }, ..options };
-                output.publish_run(&mut invocation.run(&options, |_| Sequel::None).await?, summary::full)?;
+                output.publish_run(&mut invocation.run(&options, |_| Sequel::None).await?.report, summary::full)?;
             }
             Ok(invocation) => series(args, options, invocation, &output).await?,
             Err(stop) => output.publish_failure(Role::Send, stop)?,

@@ -3,9 +3,8 @@
 //! The SA lists a member before any switch forwards to it, so none of this proves delivery.
 
 use super::Keys;
-pub use super::sa_error::SaError;
-pub use crate::mad::mc_member_record::GroupRecord;
 use crate::{
+    diagnosis::{join::AskSa, sa::SaError},
     mad::{
         Address, Client, Mad, MadError, Method, Patience, PortState, Status,
         class_port_info::{self, Capabilities},
@@ -14,7 +13,7 @@ use crate::{
         node_record::{self, NodeRecord},
         sa::{self, Record},
     },
-    model::{Gid, Guid, Lid, LinkLayer, LocalPort, PKey, QKey, SecretKey, path::SubnetManager},
+    model::{Gid, GroupRecord, Guid, Lid, LinkLayer, LocalPort, PKey, QKey, SecretKey, path::SubnetManager},
 };
 
 const QUICK: Patience = Patience::new(3, 100);
@@ -136,27 +135,6 @@ impl Sa {
         self.get(&link_record::from_lid(self.state.lid))
     }
 
-    pub(super) fn takes_send_only_members(&mut self) -> Result<bool, SaError> {
-        let request = sa::request(Method::Get, class_port_info::ID, 0, &[]);
-        let capabilities: Capabilities = self.ask(&request, QUICK, sa::record)?;
-        Ok(capabilities.mask2 & HAS_SEND_ONLY_FULL_MEMBERS != 0)
-    }
-
-    /// Creates a group and deletes it at once, to see the status that the kernel does not pass on. Its MGID is
-    /// random, so no other member and no join of the kernel's is touched.
-    pub(super) fn try_creating_a_group(&mut self, pkey: PKey) -> Result<(), SaError> {
-        let mgid = Gid::from(
-            (0xff12_4d50_u128 << 96 | u128::from(pkey.0) << 80 | u128::from(fastrand::u64(..))).to_be_bytes(),
-        );
-        let port = self.state.gid;
-        let created = self.ask(&mc_member_record::create(mgid, port, pkey, QKey(1)), QUICK, |_| Ok(()));
-        if !matches!(created, Err(SaError::Refused(_))) {
-            // Also after silence, since only the reply may have been lost.
-            let _ = self.ask(&mc_member_record::leave(mgid, port), QUICK, |_| Ok(()));
-        }
-        created
-    }
-
     pub(super) fn into_client(self) -> Client {
         self.client
     }
@@ -189,7 +167,45 @@ impl Sa {
         let mut address = self.address()?;
         let reply = self.client.ask(&mut address, request, patience);
         self.address = (!matches!(reply, Err(MadError::TimedOut))).then_some(address);
-        reply.and_then(|reply| decode(&reply)).map_err(|error| SaError::from_exchange(error, address.lid))
+        reply.and_then(|reply| decode(&reply)).map_err(|error| sa_error(error, address.lid))
+    }
+}
+
+impl AskSa for Sa {
+    fn group(&mut self, mgid: Gid) -> Result<Option<GroupRecord>, SaError> {
+        Sa::group(self, mgid)
+    }
+
+    fn takes_send_only_members(&mut self) -> Result<bool, SaError> {
+        let request = sa::request(Method::Get, class_port_info::ID, 0, &[]);
+        let capabilities: Capabilities = self.ask(&request, QUICK, sa::record)?;
+        Ok(capabilities.mask2 & HAS_SEND_ONLY_FULL_MEMBERS != 0)
+    }
+
+    /// Creates a group and deletes it at once, to see the status that the kernel does not pass on. Its MGID is
+    /// random, so no other member and no join of the kernel's is touched.
+    fn try_creating_a_group(&mut self, pkey: PKey) -> Result<(), SaError> {
+        let mgid = Gid::from(
+            (0xff12_4d50_u128 << 96 | u128::from(pkey.0) << 80 | u128::from(fastrand::u64(..))).to_be_bytes(),
+        );
+        let port = self.state.gid;
+        let created = self.ask(&mc_member_record::create(mgid, port, pkey, QKey(1)), QUICK, |_| Ok(()));
+        if !matches!(created, Err(SaError::Refused(_))) {
+            // Also after silence, since only the reply may have been lost.
+            let _ = self.ask(&mc_member_record::leave(mgid, port), QUICK, |_| Ok(()));
+        }
+        created
+    }
+}
+
+fn sa_error(error: MadError, sa: Lid) -> SaError {
+    match error {
+        MadError::TimedOut => SaError::Silent(sa),
+        MadError::Status(Status::BUSY) => SaError::Busy,
+        MadError::Status(status) => SaError::Refused(status),
+        MadError::Truncated => SaError::Truncated,
+        MadError::Malformed(reason) => SaError::Malformed(reason),
+        MadError::Io(error) => SaError::from_io(error),
     }
 }
 

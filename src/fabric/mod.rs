@@ -1,9 +1,8 @@
 //! Questions put to the fabric. Every call blocks, for a bounded time.
 
 pub mod congestion;
-pub mod diagnosis;
 pub mod membership;
-mod sa_error;
+pub mod refusal;
 pub mod tree;
 
 use crate::model::SecretKey;

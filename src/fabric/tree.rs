@@ -3,19 +3,20 @@
 
 pub mod unheard;
 
-use std::{
-    collections::{HashMap, HashSet},
-    fmt::Display,
-};
+use std::collections::{HashMap, HashSet};
 
-use super::{Keys, membership::SaError};
+use super::Keys;
 use crate::{
+    diagnosis::{
+        Finding,
+        tree::{self, no_route},
+    },
     mad::{
-        Client, MadError, Patience,
+        Client, Patience,
         smp::{self, Data, NodeInfo, PortInfo, Route},
     },
     model::{
-        Finding, Guid, Lid, LinkLayer, LocalPort, Port, SecretKey,
+        Guid, Lid, LinkLayer, LocalPort, Port, SecretKey,
         path::{Hop, MulticastPath, Switch},
     },
 };
@@ -81,16 +82,9 @@ impl Tracer {
     /// Sends nothing.
     pub fn open(local: &LocalPort, keys: &Keys) -> Result<Self, Finding> {
         if local.port.link_layer != LinkLayer::Infiniband {
-            return Err(Finding::info(
-                "trace_not_applicable",
-                "Ethernet switches cannot be asked for their multicast tables from here",
-                "Look at the IGMP snooping table on each switch.",
-            ));
+            return Err(tree::not_infiniband());
         }
-        let client = Client::open(&local.port.device, local.port.port).map_err(|error| {
-            let message = format!("the switches cannot be asked, since the port's umad device does not open: {error}");
-            Finding::warning("smp_unavailable", message, SaError::from_io(error).finding().advice)
-        })?;
+        let client = Client::open(&local.port.device, local.port.port).map_err(tree::no_umad)?;
         Ok(Self::over(client, local, keys))
     }
 
@@ -271,56 +265,15 @@ impl Tracer {
     }
 
     fn get(&mut self, route: &[u8], query: (u16, u32)) -> Result<Data, Finding> {
-        let reply = smp::get(&mut self.client, Route::Directed(route), query, self.m_key, PATIENCE)
-            .map_err(|error| unanswered(route, &error));
+        let reply = smp::get(&mut self.client, Route::Directed(route), query, self.m_key, PATIENCE).map_err(|error| {
+            if error.is_forbidden() { tree::smp_forbidden() } else { tree::smp_unanswered(route, error) }
+        });
         self.ever_answered |= reply.is_ok();
         if !self.ever_answered {
             self.refusal = reply.clone().err();
         }
         reply
     }
-}
-
-fn no_route(reason: &str) -> Finding {
-    Finding::warning(
-        "trace_no_route",
-        format!("the path cannot be traced: {reason}"),
-        "Check the links with `iblinkinfo`, and that the subnet manager has finished its sweep.",
-    )
-}
-
-fn unanswered(route: &[u8], error: &MadError) -> Finding {
-    if error.is_forbidden() {
-        return Finding::warning(
-            "smp_unavailable",
-            "this port may not send subnet management packets (SMPs), so the switches cannot be asked",
-            "Virtual functions and the data ports of multi-plane adapters cannot. Trace from a physical port.",
-        );
-    }
-    let route: Vec<_> = route.iter().map(u8::to_string).collect();
-    Finding::warning(
-        "smp_unanswered",
-        format!("the node at directed route 0,{} could not be read by SMP: {error}", route.join(",")),
-        "If the fabric has an M_Key, give it with --key-file or --m-key: a node ignores a wrong one. An SMP firewall \
-         or a link that is down looks the same.",
-    )
-}
-
-/// Names the first switch that does not forward to a receiver, if there is one.
-pub fn gap_finding(path: &MulticastPath, receiver: &impl Display) -> Option<Finding> {
-    let gap = path.first_gap()?;
-    Some(Finding::warning(
-        "switch_not_forwarding",
-        format!(
-            "{} does not forward MLID {:#06x} from port {} towards {receiver}",
-            gap.switch, path.mlid.0, gap.in_port
-        ),
-        format!(
-            "The subnet manager has not programmed it: it may be in a sweep, or the receiver is no member. See its \
-             log, and the switch's table with `ibroute -M {}`.",
-            gap.switch.lid
-        ),
-    ))
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use super::{
     field::{gid_at, lid_at, put, u16_at, u32_at},
     sa::{self, Record},
 };
-use crate::model::{Gid, Lid, PKey, QKey};
+use crate::model::{Gid, GroupRecord, PKey, QKey};
 
 const ID: u16 = 0x38;
 
@@ -25,19 +25,6 @@ const RATES: [f64; 23] = [
     2.5, 10., 30., 5., 20., 40., 60., 80., 120., 14., 56., 112., 168., 25., 100., 200., 300., 28., 50., 400., 600.,
     800., 1200.,
 ];
-
-/// A group as the SA holds it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct GroupRecord {
-    pub mgid: Gid,
-    pub mlid: Lid,
-    pub mtu_bytes: u32,
-    /// `None` for a rate code newer than this program.
-    pub rate_bits_per_s: Option<u64>,
-    pub sl: u8,
-    pub pkey: PKey,
-    pub qkey: QKey,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberRecord {

@@ -22,5 +22,7 @@ mod transport;
 pub mod umad;
 
 pub use client::{Client, MadError, Patience};
-pub use packet::{Class, Mad, Method, Status};
+pub use packet::{Class, Mad, Method};
 pub use transport::{Address, PortState, Received, Transport};
+
+pub use crate::model::Status;

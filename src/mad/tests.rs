@@ -4,7 +4,7 @@
 use super::{
     class_port_info::Capabilities,
     link_record::LinkRecord,
-    mc_member_record::{GroupRecord, MemberRecord},
+    mc_member_record::MemberRecord,
     node_record::NodeRecord,
     path_record::PathRecord,
     port_counters::Attribute::{PortCounters, PortCountersExtended},
@@ -12,7 +12,7 @@ use super::{
     smp::{NodeInfo, PortInfo, Route},
     *,
 };
-use crate::model::{Guid, Lid, PKey, QKey, Qpn, SecretKey};
+use crate::model::{GroupRecord, Guid, Lid, PKey, QKey, Qpn, SecretKey};
 
 /// Long enough that a busy machine cannot use it up. Scripts answer at once, so nothing waits for it.
 const PATIENCE: Patience = Patience::new(3, 60_000);

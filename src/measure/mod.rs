@@ -5,3 +5,9 @@ pub mod ledger;
 pub mod pacer;
 pub mod rate_search;
 pub mod series;
+
+/// Sorts the values.
+pub fn median(values: &mut [f64]) -> Option<f64> {
+    values.sort_unstable_by(f64::total_cmp);
+    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
+}

@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, fmt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::path::Switch;
+use super::{counters::OWN_DROPS, path::Switch};
 
-/// The drivers' names for packets dropped because no receive was posted.
-pub const OWN_DROP_COUNTERS: [&str; 2] = ["out_of_buffer", "rx_out_of_buffer"];
+/// The name under which a snapshot gives the outcome of looking for the switch.
+pub const SWITCH_PORT: &str = "switch_port";
 
 /// What came of trying to read something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -128,6 +128,6 @@ pub struct Snapshot {
 impl Snapshot {
     /// Packets that the port dropped for want of a posted receive. `None` where the driver does not count them.
     pub fn own_drops(&self) -> Option<u64> {
-        OWN_DROP_COUNTERS.iter().find_map(|name| self.readings.counters.get(*name))?.delta
+        OWN_DROPS.iter().find_map(|name| self.readings.counters.get(*name))?.delta
     }
 }

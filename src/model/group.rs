@@ -37,6 +37,19 @@ pub struct Group {
     pub qkey: QKey,
 }
 
+/// A group as the SA holds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupRecord {
+    pub mgid: Gid,
+    pub mlid: Lid,
+    pub mtu_bytes: u32,
+    /// `None` for a rate code newer than this program.
+    pub rate_bits_per_s: Option<u64>,
+    pub sl: u8,
+    pub pkey: PKey,
+    pub qkey: QKey,
+}
+
 /// A group as a user names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupName {

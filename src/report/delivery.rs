@@ -152,4 +152,21 @@ impl Delivery {
     pub fn sum(deliveries: &[Self], count: impl Fn(&Self) -> u64) -> u64 {
         deliveries.iter().map(count).fold(0, u64::saturating_add)
     }
+
+    pub fn lost(rows: &[Self]) -> Option<u64> {
+        rows.iter().try_fold(0, |sum: u64, delivery| Some(sum.saturating_add(delivery.lost?)))
+    }
+
+    pub fn slowest_ready(rows: &[Self]) -> Option<u64> {
+        rows.iter().filter_map(|delivery| delivery.join_to_ready_us).max()
+    }
+
+    /// Each receiving QP gets its own copy of every message, so the copies' rates are not added.
+    pub fn rate_per_qp(rows: &[Self], rate: fn(&Self) -> Option<f64>) -> Option<f64> {
+        rows.chunk_by(|a, b| a.receiver_qp == b.receiver_qp)
+            .map(|lane| lane.iter().map(rate).sum())
+            .collect::<Option<Vec<f64>>>()?
+            .into_iter()
+            .reduce(f64::min)
+    }
 }

@@ -61,3 +61,10 @@ pub struct Rank {
     /// The switch that the port is plugged into. Null on Ethernet, and when the SA was not read.
     pub leaf_lid: Option<Lid>,
 }
+
+impl Mesh {
+    pub fn rank_name(&self, rank: u32) -> String {
+        let port = self.ranks.get(rank as usize).and_then(|rank| rank.port.as_ref());
+        format!("rank {rank} ({})", port.map_or("never heard", |port| &port.host))
+    }
+}

@@ -9,6 +9,7 @@ use super::{
     summary::{self, labelled, shown},
     units::{self, names},
 };
+use crate::measure::median;
 
 /// Up to here a matrix shows numbers, and up to the second a character for each pair.
 const RANKS_WITH_NUMBERS: usize = 8;
@@ -33,11 +34,11 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
     let order = if mesh.all_at_once { "all at once" } else { "in turn" };
     let mut ranks = format!("{}, of which {} send, {order}", mesh.ranks.len(), mesh.senders.len());
     if !mesh.never_heard.is_empty() {
-        ranks += &format!("; never heard: {}", names(mesh.never_heard.iter().map(u32::to_string).collect()));
+        ranks += &format!("; never heard: {}", names(&mesh.never_heard));
     }
     let spread = |matrix, show: fn(f64) -> String| {
         let mut all: Vec<_> = values(matrix).map(|value| value as f64).collect();
-        let middle = figures::median(&mut all)?;
+        let middle = median(&mut all)?;
         Some(format!("median {}, from {} to {}", show(middle), show(all[0]), show(all[all.len() - 1])))
     };
     let gap = units::time(mesh.probe_gap_us as f64);

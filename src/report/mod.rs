@@ -1,12 +1,11 @@
-//! The versioned report, its gates and its writers. docs/report.md describes the fields.
+//! The versioned report and its writers. docs/report.md describes the fields.
 
 mod delivery;
+mod finding;
 pub mod formats;
-pub mod gates;
 mod interval;
 mod latency;
 pub mod mesh;
-pub mod mesh_faults;
 mod mesh_summary;
 mod outage;
 pub mod settle;
@@ -21,6 +20,7 @@ use std::{
 };
 
 pub use delivery::{Buckets, Delivery, Sent};
+pub use finding::{Finding, Severity};
 pub use interval::{Interval, IntervalReceiver};
 pub use latency::Latency;
 pub use outage::{Cause, Outage};
@@ -28,7 +28,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Finding, Gates, Gid, Group, Parameters, Port, Severity, Standing,
+    Gates, Gid, Group, Parameters, Port, Standing,
     congestion::Snapshot,
     path::{MulticastPath, SubnetManager},
 };
@@ -70,6 +70,9 @@ pub struct Report {
     pub paths: Vec<Path>,
     pub rate_search: Option<RateSearch>,
     pub settle: Option<settle::Settle>,
+    /// In a receiver's report on `settle`: how many trials it took part in.
+    #[serde(default)]
+    pub trials_served: Option<u64>,
     pub mesh: Option<mesh::Mesh>,
     pub congestion: Vec<Congestion>,
 }
@@ -225,6 +228,7 @@ impl Report {
             paths: Vec::new(),
             rate_search: None,
             settle: None,
+            trials_served: None,
             mesh: None,
             congestion: Vec::new(),
         }
@@ -232,6 +236,12 @@ impl Report {
 
     pub fn snapshot_of(&self, port: &Port) -> Option<&Snapshot> {
         self.congestion.iter().find(|entry| entry.port == *port).map(|entry| &entry.snapshot)
+    }
+
+    /// A rate as `--rate` and `--find-rate` count it.
+    pub fn paced_rate(&self, per_s: f64) -> String {
+        let has_several = self.parameters.as_ref().is_some_and(|parameters| parameters.streams() > 1);
+        units::message_rate(per_s) + if has_several { " from each QP to each group" } else { "" }
     }
 
     /// The findings that keep the run from passing.

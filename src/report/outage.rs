@@ -5,9 +5,9 @@ use std::{ops::Range, time::Duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{micros, units};
+use super::micros;
 use crate::{
-    model::{Finding, Incident, IncidentKind, LinkLayer, Port},
+    model::{Incident, IncidentKind, Port},
     protocol::account::{Account, Break},
 };
 
@@ -100,39 +100,6 @@ impl Outage {
             lost: piece.lost,
         };
         pieces.into_iter().map(outage).collect()
-    }
-
-    pub fn finding(&self) -> Finding {
-        let (what, advice) = match self.cause {
-            Cause::SenderPortDown => ("the sender's port went down", "Check its cable, and its switch port's log."),
-            Cause::ReceiverPortDown => ("the receiver's port went down", "Check its cable, and its switch port's log."),
-            Cause::MembershipReset => (
-                "the membership was reset and had to be joined again",
-                "Read the subnet manager's log: a restart, a failover or a change of LID or partition does this.",
-            ),
-            Cause::QueueError => ("a queue pair failed and was made again", "Read the kernel's log with `dmesg`."),
-            Cause::GroupNotForwarded if self.receiver.link_layer == LinkLayer::Ethernet => (
-                "the group stopped while unicast went on, most likely because a snooping switch let the membership \
-                 expire for want of an IGMP querier",
-                "Enable an IGMP querier on this VLAN. Without one, hosts report a group only when they join it.",
-            ),
-            Cause::GroupNotForwarded => (
-                "the group stopped while unicast went on",
-                "Run with --trace to find the switch that does not forward, and read the subnet manager's log.",
-            ),
-            Cause::PathDown => {
-                ("unicast stopped too", "Look for a link or a switch that went down between the two hosts.")
-            }
-            Cause::Unknown => ("neither end saw a cause", "Compare the time with the switches' logs."),
-        };
-        let (length, start, lost) =
-            (units::time(self.length_us as f64), units::time(self.start_us as f64), units::count(self.lost));
-        let code = if self.cause == Cause::GroupNotForwarded { "group_not_forwarded" } else { "outage" };
-        Finding::warning(
-            code,
-            format!("{} had an outage of {length}, {start} in, and lost {lost}: {what}", self.receiver),
-            advice,
-        )
     }
 }
 

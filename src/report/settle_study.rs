@@ -7,9 +7,8 @@ use hdrhistogram::Histogram;
 use super::{
     micros,
     settle::{Phase, PhaseTimes, Settle, Sleep, Trial, TrialOutcome},
-    units,
 };
-use crate::model::{Finding, Gates, JoinOrder};
+use crate::model::JoinOrder;
 
 const SLEEPS_MS: [u64; 9] = [0, 1, 10, 100, 500, 1000, 3000, 5000, 10_000];
 
@@ -45,47 +44,6 @@ impl Settle {
                 .flatten(),
             trials,
         }
-    }
-
-    pub fn judge(&self, gates: &Gates) -> Vec<Finding> {
-        let of_all = |chosen: &dyn Fn(&Trial) -> bool| {
-            let count = self.trials.iter().filter(|trial| chosen(trial)).count() as u64;
-            (count > 0)
-                .then(|| format!("{} of {}", units::count(count), units::plural(self.trials.len() as u64, "trial")))
-        };
-        let limit = gates.max_ready_us.unwrap_or(u64::MAX);
-        let timed_out = of_all(&|trial| trial.outcome == TrialOutcome::TimedOut).map(|some| {
-            let message = format!("{some} had not delivered after {}", units::time(self.trial_timeout_us as f64));
-            Finding::error(
-                "trials_timed_out",
-                message,
-                "`settle.trials` names the receivers and the switches. --trial-timeout waits longer.",
-            )
-        });
-        let slow = of_all(&|trial| trial.first_delivery_us > Some(limit)).map(|some| {
-            let message = format!("{some} took longer than --max-ready, {}", units::time(limit as f64));
-            Finding::error("ready_too_slow", message, "The table of phases shows which one is slow.")
-        });
-        let disturbed = of_all(&|trial| trial.probes_lost_later > 0).map(|some| {
-            let advice =
-                "A later join may have moved the tree, or the path is lossy. Check it with `mcast-probe send`.";
-            Finding::warning(
-                "probes_lost_later",
-                format!("in {some}, probes were lost after the first had arrived"),
-                advice,
-            )
-        });
-        let flooding =
-            of_all(&|trial| trial.outcome == TrialOutcome::Delivered && trial.leave_us.is_none()).map(|some| {
-                let advice =
-                    "On Ethernet, a switch without IGMP snooping floods every group. On InfiniBand, the SM was busy.";
-                Finding::warning(
-                    "flow_after_leave",
-                    format!("in {some}, traffic had not stopped when the wait after the leave ended"),
-                    advice,
-                )
-            });
-        [timed_out, slow, disturbed, flooding].into_iter().flatten().collect()
     }
 }
 
@@ -150,6 +108,5 @@ mod tests {
             (delivery.unfinished, delivery.min_us, delivery.p50_us, delivery.p90_us),
             (1, Some(40), Some(600), None)
         );
-        assert_eq!(settle.judge(&Gates::default())[0].code, "trials_timed_out");
     }
 }

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use comfy_table::{CellAlignment, Table};
 
-use super::{Delivery, Latency, Report, SaStatus, Verdict, units};
-use crate::model::{Finding, Group, LinkLayer, Port, Standing, congestion::Outcome, printable};
+use super::{Delivery, Finding, Latency, Report, SaStatus, Verdict, units};
+use crate::model::{Group, LinkLayer, Port, Standing, congestion::Outcome, printable};
 
 /// Longer tables show their worst rows; the JSON has all.
 const MAX_ROWS: usize = 32;
@@ -51,14 +51,15 @@ pub fn series_heading(report: &Report) -> String {
 pub fn series_row(report: &Report) -> String {
     let gated: Vec<_> =
         Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
-    let slowest =
-        |rate: fn(&Delivery) -> Option<f64>| gated.iter().filter_map(|rows| rate_per_qp(rows, rate)).reduce(f64::min);
+    let slowest = |rate: fn(&Delivery) -> Option<f64>| {
+        gated.iter().filter_map(|rows| Delivery::rate_per_qp(rows, rate)).reduce(f64::min)
+    };
     let line = row([
         report.verdict.word(),
         &shown(report.parameters.as_ref(), |parameters| format!("{} B", parameters.size_bytes)),
         &gated.len().to_string(),
-        &shown(gated.iter().filter_map(|rows| lost(rows)).reduce(u64::saturating_add), units::count),
-        &shown(gated.iter().filter_map(|rows| slowest_ready(rows)).max(), |ready| units::time(ready as f64)),
+        &shown(gated.iter().filter_map(|rows| Delivery::lost(rows)).reduce(u64::saturating_add), units::count),
+        &shown(gated.iter().filter_map(|rows| Delivery::slowest_ready(rows)).max(), |ready| units::time(ready as f64)),
         &shown(report.sent.as_ref().and_then(|sent| sent.messages_per_s), units::message_rate),
         &shown(slowest(|delivery| delivery.messages_per_s), units::message_rate),
         &shown(slowest(|delivery| delivery.payload_bits_per_s), units::bit_rate),
@@ -93,9 +94,9 @@ pub fn verdict_line(report: &Report) -> String {
     let total =
         |count: fn(&Delivery) -> u64| gated.iter().map(|rows| Delivery::sum(rows, count)).fold(0, u64::saturating_add);
     let found = report.rate_search.as_ref().and_then(|search| search.found_per_s);
-    let headline = match (report.findings.iter().find(|finding| finding.code == "trials_served"), found) {
-        (Some(served), _) => served.message.clone(),
-        (None, Some(rate)) => format!("every receiver takes {}", paced_rate(report, rate)),
+    let headline = match (report.trials_served, found) {
+        (Some(trials), _) => format!("took part in {} of settle", units::plural(trials, "trial")),
+        (None, Some(rate)) => format!("every receiver takes {}", report.paced_rate(rate)),
         (None, None) if gated.is_empty() => "nothing here counts towards the sender's verdict".into(),
         (None, None) => format!(
             "{} got {}, {} lost",
@@ -105,12 +106,6 @@ pub fn verdict_line(report: &Report) -> String {
         ),
     };
     verdict_line_or(report, headline)
-}
-
-/// A rate as `--rate` and `--find-rate` count it.
-pub fn paced_rate(report: &Report, rate: f64) -> String {
-    let has_several = report.parameters.as_ref().is_some_and(|parameters| parameters.streams() > 1);
-    units::message_rate(rate) + if has_several { " from each QP to each group" } else { "" }
 }
 
 /// The verdict with its cause, or with `good_news` when it has none.
@@ -216,28 +211,11 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
     (table.row_count() > 0).then(|| table.trim_fmt())
 }
 
-pub fn lost(rows: &[Delivery]) -> Option<u64> {
-    rows.iter().try_fold(0, |sum: u64, delivery| Some(sum.saturating_add(delivery.lost?)))
-}
-
-pub fn slowest_ready(rows: &[Delivery]) -> Option<u64> {
-    rows.iter().filter_map(|delivery| delivery.join_to_ready_us).max()
-}
-
-/// Each receiving QP gets its own copy of every message, so the copies' rates are not added.
-pub fn rate_per_qp(rows: &[Delivery], rate: fn(&Delivery) -> Option<f64>) -> Option<f64> {
-    rows.chunk_by(|a, b| a.receiver_qp == b.receiver_qp)
-        .map(|lane| lane.iter().map(rate).sum())
-        .collect::<Option<Vec<f64>>>()?
-        .into_iter()
-        .reduce(f64::min)
-}
-
 fn deliveries(report: &Report) -> Option<String> {
     let mut receivers: Vec<_> = Delivery::by_receiver(&report.deliveries).collect();
     let hidden = receivers.len().saturating_sub(MAX_ROWS);
     if hidden > 0 {
-        receivers.sort_by_key(|rows| std::cmp::Reverse((lost(rows), slowest_ready(rows))));
+        receivers.sort_by_key(|rows| std::cmp::Reverse((Delivery::lost(rows), Delivery::slowest_ready(rows))));
     }
     let rows = receivers.into_iter().take(MAX_ROWS).map(|rows| {
         let sum = |count: fn(&Delivery) -> u64| units::count(Delivery::sum(rows, count));
@@ -249,13 +227,13 @@ fn deliveries(report: &Report) -> Option<String> {
         };
         [
             format!("{}{standing}", rows[0].receiver),
-            shown(slowest_ready(rows), |ready| units::time(ready as f64)),
+            shown(Delivery::slowest_ready(rows), |ready| units::time(ready as f64)),
             sum(|delivery| delivery.received),
-            shown(lost(rows), units::count),
+            shown(Delivery::lost(rows), units::count),
             sum(|delivery| delivery.duplicated),
             sum(|delivery| delivery.reordered),
             sum(|delivery| delivery.corrupted),
-            shown(rate_per_qp(rows, |delivery| delivery.messages_per_s), units::message_rate),
+            shown(Delivery::rate_per_qp(rows, |delivery| delivery.messages_per_s), units::message_rate),
         ]
     });
     let missing = report.missing_receivers.iter().take(MAX_ROWS).map(|name| {

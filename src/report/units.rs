@@ -1,5 +1,7 @@
 //! Numbers as people read them.
 
+use std::{fmt::Display, time::Duration};
+
 /// With thousands separators.
 pub fn count(value: u64) -> String {
     let digits = value.to_string();
@@ -21,6 +23,10 @@ pub fn time(micros: f64) -> String {
     scaled(micros, &[" µs", " ms", " s"])
 }
 
+pub fn duration(duration: Duration) -> String {
+    time(duration.as_secs_f64() * 1e6)
+}
+
 pub fn message_rate(per_s: f64) -> String {
     scaled(per_s, &[" msg/s", "k msg/s", "M msg/s", "G msg/s"])
 }
@@ -35,8 +41,9 @@ pub fn plural(number: u64, noun: &str) -> String {
 }
 
 /// The first few, and how many more.
-pub fn names(mut all: Vec<String>) -> String {
+pub fn names(all: impl IntoIterator<Item = impl Display>) -> String {
     const LISTED: usize = 8;
+    let mut all = Vec::from_iter(all.into_iter().map(|name| name.to_string()));
     if let more @ 1.. = all.len().saturating_sub(LISTED) {
         all.splice(LISTED.., [format!("and {more} more")]);
     }

@@ -8,6 +8,7 @@ use tokio::{
 };
 
 use super::{Result, Stop};
+use crate::diagnosis;
 
 /// Each clone sees each signal once.
 #[derive(Clone)]
@@ -37,7 +38,7 @@ impl Interrupt {
         if self.0.changed().await.is_err() {
             std::future::pending::<()>().await;
         }
-        Stop::Interrupted
+        diagnosis::interrupted().into()
     }
 
     /// Hands a signal that was seen, but could not be acted on, to the next wait.

@@ -2,11 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Result, Stop, ports, seconds, station::Station, unblock};
+use super::{Result, Stop, station::Station, unblock};
 use crate::{
     datapath::now,
-    fabric::diagnosis::{JoinRequest, refused_join},
-    model::{Finding, Group, GroupName, IncidentKind, LinkLayer},
+    diagnosis::{
+        host,
+        join::{FailedJoin, JoinRequest},
+        outages,
+    },
+    fabric::refusal,
+    model::{Group, GroupName, IncidentKind, LinkLayer},
     rdma::{self, CmEvent, CmId, EventChannel, Route},
 };
 
@@ -17,8 +22,6 @@ const JOIN_WINDOW: usize = 16;
 /// RoCE has no event for a lost link, so the port is asked.
 pub const PORT_CHECK_GAP: Duration = Duration::from_millis(200);
 const REJOIN_GAP: Duration = Duration::from_millis(50);
-/// The kernel's internal ENOTSUPP, which has no name in libc.
-const NOT_SUPPORTED: i32 = 524;
 
 /// Something that took the port, the membership or a queue away, and that a run may outlive.
 pub struct Upset {
@@ -116,7 +119,11 @@ impl Membership {
             None => Ok(membership),
             Some((index, errno)) => {
                 refused(errno);
-                Err(explain(station, names[index], send_only, errno).await.into())
+                let (local, keys) = (station.local.clone(), station.setup.keys.clone());
+                let request = JoinRequest { group: names[index], port_space: station.adapter.port_space(), send_only };
+                Err(unblock(move || refusal::explain(&FailedJoin { local: &local, request, errno }, &keys))
+                    .await
+                    .into())
             }
         }
     }
@@ -150,10 +157,7 @@ impl Membership {
         loop {
             let mut ready = self.wakeup.readable().await?;
             match self.channel.next_event()? {
-                Some(CmEvent::DeviceRemoved) => {
-                    let advice = "Read the kernel's log with `dmesg`: the driver was unloaded, or the adapter failed.";
-                    return Err(Finding::error("device_removed", "the RDMA device was removed", advice).into());
-                }
+                Some(CmEvent::DeviceRemoved) => return Err(host::device_removed().into()),
                 Some(CmEvent::Other) => {}
                 Some(event) => return Ok(event),
                 None => ready.clear_ready(),
@@ -213,16 +217,9 @@ pub async fn join_station(station: &mut Station, send_only: bool, note: impl FnO
 /// The error for an incident that the run does not outlive.
 pub fn fatal(station: &Station, mut upset: Upset) -> Stop {
     match (upset.kind(station), upset.error) {
-        (IncidentKind::PortDown, _) => {
-            Finding { message: format!("{} went down during the run", station.local.port), ..ports::port_down("") }
-                .into()
-        }
+        (IncidentKind::PortDown, _) => host::port_went_down(&station.local.port).into(),
         (_, Some(error)) => error.into(),
-        _ => {
-            let advice =
-                "Read the subnet manager's log: a restart, a failover or a change of LID or partition does this.";
-            Finding::error("membership_lost", "the subnet manager reset the membership", advice).into()
-        }
+        _ => outages::membership_lost().into(),
     }
 }
 
@@ -241,52 +238,18 @@ pub async fn rejoin<T>(
             let joined = Membership::join(station, &station.setup.groups, send_only).await;
             match joined.and_then(|membership| Ok((rebuild(station, &membership)?, membership))) {
                 Ok((rebuilt, membership)) => return Ok((membership, rebuilt)),
-                Err(Stop::Fault(finding)) => {
+                Err(Stop::Found(finding)) => {
                     gap = (gap * 2).min(Duration::from_secs(1));
                     finding
                 }
                 Err(stop) => return Err(stop),
             }
         } else {
-            ports::port_down(&station.local.port.to_string())
+            host::port_down(&station.local.port)
         };
         if now() - start >= patience {
-            let message = format!("an outage lasted longer than {}: {}", seconds(patience), failure.message);
-            let advice = format!("{} --max-outage on the sender allows longer outages.", failure.advice);
-            return Err(Finding { message, advice, ..failure }.into());
+            return Err(outages::too_long(patience, failure).into());
         }
         tokio::time::sleep(gap).await;
-    }
-}
-
-async fn explain(station: &Station, name: GroupName, send_only: bool, errno: i32) -> Finding {
-    let (local, keys) = (station.local.clone(), station.setup.keys.clone());
-    if local.port.link_layer == LinkLayer::Infiniband {
-        let mgid = if let GroupName::Mgid(mgid) = name { Some(mgid) } else { None };
-        let request =
-            JoinRequest { address: name.address(), mgid, port_space: station.adapter.port_space(), send_only };
-        return unblock(move || refused_join(&local, &keys, &request, errno)).await;
-    }
-    const USE_IPV4: &str = "Use an IPv4 group, such as -m 239.255.77.77.";
-    if name.is_wildcard() {
-        Finding::error(
-            "group_not_supported",
-            "only InfiniBand's SA can choose a group, and this port is RoCE",
-            USE_IPV4,
-        )
-    } else if errno == NOT_SUPPORTED {
-        Finding::error(
-            "group_not_supported",
-            format!("Linux joins only IPv4 groups on RoCE v2, not the IPv6 group or MGID {name}"),
-            USE_IPV4,
-        )
-    } else {
-        let error = std::io::Error::from_raw_os_error(errno);
-        let advice = "Check that the interface is up and has an IPv4 address, and run `mcast-probe doctor`.";
-        Finding::error(
-            "join_refused",
-            format!("the kernel refused to join {name} on {}: {error}", local.port.interface),
-            advice,
-        )
     }
 }

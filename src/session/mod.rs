@@ -16,12 +16,15 @@ pub mod snapshots;
 pub mod station;
 pub mod timer;
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    ops::{Deref, DerefMut},
+};
 
 use crate::{
-    model::{Finding, LinkLayer, Port, Severity, congestion::Outcome},
+    diagnosis::{self, Code, Finding, host},
     rdma,
-    report::{Delivery, Interval, Report, SaStatus, Verdict, gates, summary},
+    report::{Interval, Report, Role},
 };
 
 /// Why a session ended early.
@@ -29,32 +32,33 @@ use crate::{
 pub enum Stop {
     /// Exit status 2, and no report.
     Usage(String),
-    Fault(Finding),
-    NotReady(Finding),
-    /// A peer went away.
-    Failed(Finding),
-    Interrupted,
+    /// Always an error.
+    Found(Finding),
 }
 
 pub type Result<T> = std::result::Result<T, Stop>;
 
+impl Stop {
+    pub fn is_interrupt(&self) -> bool {
+        matches!(self, Self::Found(finding) if finding.code == Code::Interrupted)
+    }
+}
+
 impl From<Finding> for Stop {
     fn from(finding: Finding) -> Self {
-        Self::Fault(Finding { severity: Severity::Error, ..finding })
+        Self::Found(finding.fatal())
     }
 }
 
 impl From<rdma::Error> for Stop {
     fn from(error: rdma::Error) -> Self {
-        let advice = "Read the kernel's log with `dmesg`, and run `mcast-probe doctor`.";
-        Finding::error("device_fault", error.to_string(), advice).into()
+        host::device_fault(error).into()
     }
 }
 
 impl From<io::Error> for Stop {
     fn from(error: io::Error) -> Self {
-        let advice = "Check this process's limits on open files and threads with `ulimit -a`.";
-        Finding::error("system_error", format!("the system refused a resource: {error}"), advice).into()
+        host::system_error(error).into()
     }
 }
 
@@ -67,109 +71,46 @@ pub trait Observer {
     fn interval(&self, interval: &Interval);
 }
 
-/// Which readings a run must get.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Required {
-    pub sa: bool,
-    pub congestion_control: bool,
+/// A report that is being filled, with its findings still typed.
+#[derive(Clone)]
+pub struct Draft {
+    pub report: Report,
+    pub findings: Vec<Finding>,
 }
 
-impl Required {
-    fn check_sa(self, status: SaStatus) -> Result<()> {
-        let (message, advice) = match status {
-            SaStatus::Confirmed => return Ok(()),
-            _ if !self.sa => return Ok(()),
-            SaStatus::NotApplicable => {
-                ("this run needs the SA, and RoCE has none", "On RoCE, use neither --require sa nor --ready sa.")
-            }
-            SaStatus::Unavailable => ("this run needs the SA, which could not be asked", "See the SA's finding."),
-            SaStatus::NotMember => {
-                ("this run needs the SA to list every port, and it does not", "See the SA's finding.")
-            }
-        };
-        Err(Finding::error("sa_required", message, advice).into())
-    }
-
-    fn check_congestion<'a>(self, report: &Report, mut ports: impl Iterator<Item = &'a Port>) -> Result<()> {
-        let unread =
-            |port: &&Port| report.snapshot_of(port).is_none_or(|snapshot| snapshot.congestion_control != Outcome::Read);
-        let Some(port) = ports.find(|port| self.congestion_control && unread(port)) else { return Ok(()) };
-        let message = format!("--require cc was given, and the congestion control state of {port} could not be read");
-        Err(Finding::error("cc_required", message, "`congestion[].attributes` in the report gives each outcome.")
-            .into())
+impl Draft {
+    pub fn new(role: Role) -> Self {
+        Self { report: Report::new(role), findings: Vec::new() }
     }
 }
 
-/// Adds what the gates and the snapshots say of the report's deliveries.
-fn assess(report: &mut Report) {
-    let gates = report.gates.unwrap_or_default();
-    let mut findings = Vec::new();
-    for deliveries in Delivery::by_receiver(&report.deliveries) {
-        let judged = gates::judge(deliveries, &gates);
-        let lossy = judged.iter().any(|finding| matches!(&*finding.code, "messages_lost" | "loss_allowed"));
-        findings.extend(judged);
-        if lossy {
-            let with_snapshot = |port| (port, report.snapshot_of(port));
-            let ran_dry = deliveries.iter().any(|delivery| delivery.queue_low_water == 0 && delivery.lost != Some(0));
-            let (sender, receiver) = (with_snapshot(&deliveries[0].sender), with_snapshot(&deliveries[0].receiver));
-            let outages = report.outages.iter().filter(|outage| outage.receiver == deliveries[0].receiver);
-            let in_outages = outages.map(|outage| outage.lost).reduce(u64::saturating_add) == summary::lost(deliveries);
-            let evidence = crate::fabric::congestion::evidence(sender, receiver, ran_dry).into_iter();
-            findings.extend(evidence.filter(|finding| !in_outages || finding.code != "loss_unexplained"));
-        }
+impl Deref for Draft {
+    type Target = Report;
+
+    fn deref(&self) -> &Report {
+        &self.report
     }
-    findings.extend(report.outages.iter().map(|outage| outage.finding()));
-    findings.extend(
-        report.congestion.iter().filter_map(|entry| crate::fabric::congestion::unread(&entry.port, &entry.snapshot)),
-    );
-    report.findings.extend(findings);
 }
 
-/// Gives the report its verdict. The reason for an early stop becomes its first finding.
-pub fn conclude(report: &mut Report, outcome: Result<()>) -> anyhow::Result<()> {
-    let failed = report.errors().next().is_some();
-    let (verdict, cause) = match outcome {
-        Ok(()) => (if failed { Verdict::Fail } else { Verdict::Pass }, None),
+impl DerefMut for Draft {
+    fn deref_mut(&mut self) -> &mut Report {
+        &mut self.report
+    }
+}
+
+fn assess(draft: &mut Draft) {
+    draft.findings.extend(diagnosis::assess::all(&draft.report));
+}
+
+/// Gives the report its findings and its verdict, with the reason for an early stop first.
+pub fn conclude(draft: &mut Draft, outcome: Result<()>) -> anyhow::Result<()> {
+    match outcome {
+        Ok(()) => {}
         Err(Stop::Usage(message)) => anyhow::bail!(message),
-        Err(Stop::Fault(finding)) => (Verdict::Error, Some(finding)),
-        Err(Stop::Failed(finding)) => (Verdict::Fail, Some(finding)),
-        Err(Stop::NotReady(finding)) => (Verdict::NotReady, Some(finding)),
-        Err(Stop::Interrupted) => {
-            let finding =
-                Finding::error("interrupted", "stopped by a signal", "The report holds what had been measured.");
-            (Verdict::Interrupted, Some(finding))
-        }
-    };
-    report.verdict = verdict;
-    report.findings.splice(0..0, cause);
-    let mut seen = std::collections::HashSet::new();
-    report.findings.retain(|finding| seen.insert(finding.message.clone()));
+        Err(Stop::Found(finding)) => draft.findings.insert(0, finding),
+    }
+    diagnosis::conclude(&mut draft.report, &draft.findings);
     Ok(())
-}
-
-/// What two peers that never met should compare.
-fn comparison(report: &Report) -> String {
-    let (Some(port), Some(group)) = (&report.port, &report.group) else { return String::new() };
-    let link = match port.link_layer {
-        LinkLayer::Infiniband => format!("port space {}, P_Key {}, Q_Key {}", group.port_space, group.pkey, group.qkey),
-        LinkLayer::Ethernet => format!(
-            "port space {}, RoCE {} and the VLAN",
-            group.port_space,
-            if group.mgid.octets()[0] == 0 { "v2" } else { "v1" }
-        ),
-    };
-    let session = report.session.as_ref().map_or("no --session".into(), |name| format!("--session {name}"));
-    format!("Both ends must agree on what this end has: MGID {}, {link}, {session}.", group.mgid)
-}
-
-fn other_version(version: u8) -> Finding {
-    let ours = crate::protocol::wire::VERSION;
-    let message = format!("a peer speaks version {version} of the wire format, and this program version {ours}");
-    Finding::warning("version_mismatch", message, "Install the same release of mcast-probe on every host.")
-}
-
-fn seconds(duration: Duration) -> String {
-    crate::report::units::time(duration.as_secs_f64() * 1e6)
 }
 
 /// Runs a session to its end, without waiting for a management query or an ARP that is still under way.

@@ -10,8 +10,9 @@ use nix::{ifaddrs::getifaddrs, net::if_::InterfaceFlags, unistd::gethostname};
 
 use super::{Result, Stop};
 use crate::{
-    model::{Finding, LinkLayer, LocalPort, Port, PortSpace, printable},
-    rdma::{self, Adapter, PortState},
+    diagnosis::host::{self, inactive_port, no_address, no_device, port_down},
+    model::{LocalPort, Port, PortSpace, printable},
+    rdma::{self, Adapter},
 };
 
 #[derive(Clone, Debug)]
@@ -55,10 +56,7 @@ pub fn open_all(addresses: &[HostAddress], port_space: PortSpace) -> Result<Vec<
                 ports.push(OpenPort { local: describe(&adapter, &entry.interface, entry.address.ip())?, adapter })
             }
             Err(error) if matches!(error.errno(), Some(libc::ENODEV | libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)) => {}
-            Err(error) => {
-                let advice = "Load the driver with `modprobe rdma_ucm`, and check that this user may open /dev/infiniband/rdma_cm.";
-                return Err(Finding::error("rdma_cm_unavailable", error.to_string(), advice).into());
-            }
+            Err(error) => return Err(host::rdma_cm_unavailable(error).into()),
         }
     }
     Ok(ports)
@@ -105,39 +103,8 @@ pub fn devices() -> Result<Vec<rdma::Device>> {
                 .open(node.path())
                 .is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied)
     };
-    rdma::devices().map_err(|error| match fs::read_dir("/dev/infiniband").into_iter().flatten().flatten().any(is_closed) {
-        true => {
-            let advice = "Let this user open /dev/infiniband/uverbs*: rdma-core's udev rules give them mode 0666. A \
-                          container needs them passed as devices, not as a volume.";
-            Finding::error("uverbs_no_access", "this user may not open the RDMA devices", advice).into()
-        }
-        false => error.into(),
-    })
-}
-
-pub fn no_device() -> Finding {
-    Finding::error(
-        "no_rdma_device",
-        "this host has no RDMA device",
-        "Load the adapter's driver and rdma_ucm, and install ibverbs-providers. A container needs /dev/infiniband. \
-         Without an adapter, `rdma link add rxe0 type rxe netdev eth0` makes a Soft-RoCE device.",
-    )
-}
-
-pub fn port_down(name: &str) -> Finding {
-    Finding::error(
-        "port_down",
-        format!("{name} is down"),
-        "Check the cable and `ip link`. An InfiniBand port becomes active only when a subnet manager runs.",
-    )
-}
-
-pub fn no_address(name: &str) -> Finding {
-    Finding::error(
-        "no_ip_address",
-        format!("{name} is active, but no interface of it is up with an IP address, which RDMA-CM needs to join"),
-        "Give its interface an address and bring it up. On InfiniBand, first `modprobe ib_ipoib`.",
-    )
+    let any_closed = || fs::read_dir("/dev/infiniband").into_iter().flatten().flatten().any(is_closed);
+    rdma::devices().map_err(|error| if any_closed() { host::uverbs_no_access().into() } else { error.into() })
 }
 
 /// What `--bind` selects: an address, an interface, a device with an optional port, or without it every port.
@@ -202,38 +169,17 @@ pub fn choose(bind: Option<&str>, port_space: PortSpace) -> Result<OpenPort> {
     let finding = if let Some(open) = inactive.first() {
         let name = format!("{}:{}", open.local.port.device, open.local.port.port);
         let state = open.adapter.port_state()?;
-        inactive_port(&name, &state)
+        inactive_port(&name, state.link_layer, state.link_up)
     } else if let Some(entry) = selection.addresses.iter().find(|entry| selection.by_address && !entry.link_up) {
         port_down(&entry.interface)
     } else if let Some(port) = named.iter().find(|(_, _, state)| state.active) {
         no_address(&name_of(port))
     } else if let Some(port) = named.first() {
-        inactive_port(&name_of(port), port.2)
+        inactive_port(&name_of(port), port.2.link_layer, port.2.link_up)
     } else {
-        let usable = choices(&open_all(&host_addresses()?, port_space)?);
-        let advice = if usable.is_empty() {
-            "Run `mcast-probe doctor`.".into()
-        } else {
-            format!("Choose one: {}", usable.join("; "))
-        };
-        let message = format!(
-            "{} is not the address, the interface or the name of an RDMA port of this host",
-            bind.unwrap_or_default()
-        );
-        Finding::error("no_rdma_port", message, advice)
+        host::no_such_port(bind.unwrap_or_default(), &choices(&open_all(&host_addresses()?, port_space)?))
     };
     Err(finding.into())
-}
-
-pub fn inactive_port(name: &str, state: &PortState) -> Finding {
-    if !state.link_up || state.link_layer == LinkLayer::Ethernet {
-        return port_down(name);
-    }
-    Finding::error(
-        "no_subnet_manager",
-        format!("{name} has a link, but no subnet manager has made it active"),
-        "Start a subnet manager: `systemctl start opensm` on one host, or the one in a managed switch.",
-    )
 }
 
 fn choices(ports: &[OpenPort]) -> Vec<String> {

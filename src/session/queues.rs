@@ -3,7 +3,11 @@
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::{Result, station::Station};
-use crate::{fabric::diagnosis::missing_partition, model::Finding, rdma};
+use crate::{
+    diagnosis::{Finding, host},
+    fabric::refusal::missing_partition,
+    rdma,
+};
 
 /// Below this a queue cannot keep a chain in flight while the next is written.
 const MIN_DEPTH: usize = 4;
@@ -27,20 +31,13 @@ pub fn fit<T>(
     findings: &mut Vec<Finding>,
     mut build: impl FnMut(Share) -> rdma::Result<T>,
 ) -> Result<T> {
-    const ADVICE: &str =
-        "Raise it to 8 MiB or more: `ulimit -l`, /etc/security/limits.conf, or LimitMEMLOCK= in a unit.";
-    let limit = || match getrlimit(Resource::RLIMIT_MEMLOCK) {
-        Ok((bytes, _)) if bytes != libc::RLIM_INFINITY => format!("the memlock limit of {} KiB", bytes >> 10),
-        _ => "the memory that the device can pin".into(),
-    };
     let mut share = Share::FULL;
     loop {
         match build(share) {
             Ok(queues) => {
                 if share.0 < Share::FULL.0 {
                     let percent = share.0 as f64 * 100.0 / Share::FULL.0 as f64;
-                    let message = format!("the queues were cut to {percent:.0}% of their size to fit {}", limit());
-                    findings.push(Finding::warning("queues_shrunk", message, ADVICE));
+                    findings.push(host::queues_shrunk(percent, memlock_bytes()));
                 }
                 return Ok(queues);
             }
@@ -49,11 +46,13 @@ pub fn fit<T>(
                 // A queue pair needs the index of its P_Key, so this shows before any join does.
                 return Err(missing_partition(&station.local, station.local.pkey).map_or(error.into(), Into::into));
             }
-            Err(error) if share.0 == 0 => {
-                let message = format!("even the smallest queues do not fit {} ({error})", limit());
-                return Err(Finding::error("memlock_too_low", message, ADVICE).into());
-            }
+            Err(error) if share.0 == 0 => return Err(host::memlock_too_low(error, memlock_bytes()).into()),
             Err(_) => share = Share(share.0 * 2 / 3),
         }
     }
+}
+
+/// `None` when there is no limit.
+pub fn memlock_bytes() -> Option<u64> {
+    getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(bytes, _)| bytes).filter(|&bytes| bytes != libc::RLIM_INFINITY)
 }

@@ -7,9 +7,13 @@ use tokio::sync::{oneshot, watch};
 use super::station::Station;
 use crate::{
     datapath::now,
-    fabric::membership::{GroupRecord, Sa, SaError},
-    model::{Finding, Gid, Group, LinkLayer, path::SubnetManager},
-    report::{SaCheck, SaStatus, micros, units},
+    diagnosis::{
+        Finding,
+        sa::{self, SaError},
+    },
+    fabric::membership::Sa,
+    model::{Gid, Group, GroupRecord, LinkLayer, path::SubnetManager},
+    report::{SaCheck, SaStatus, micros},
 };
 
 /// How long a silent SA, or one that does not list a port, may hold back a group that delivers.
@@ -83,13 +87,7 @@ impl SaWatch {
 
     /// Refuses a size above the group's MTU, once the SA has told it.
     pub fn check_size(&self, size_bytes: u32) -> super::Result<()> {
-        let mtu_bytes = self.record().map(|record| record.mtu_bytes);
-        let Some(mtu_bytes) = mtu_bytes.filter(|&mtu_bytes| size_bytes > mtu_bytes) else { return Ok(()) };
-        let message = format!("a message of {size_bytes} bytes does not fit the group's MTU, {mtu_bytes} bytes");
-        let advice = format!(
-            "Use --size {mtu_bytes} or less, or create the group with a larger MTU (`mtu=` in the SM's partitions file)."
-        );
-        Err(Finding::error("size_above_mtu", message, advice).into())
+        Ok(sa::check_size(self.record().map(|record| record.mtu_bytes), size_bytes)?)
     }
 
     pub fn status(&self) -> SaStatus {
@@ -117,17 +115,7 @@ impl SaWatch {
             (group.mtu_bytes, group.pkey) = (Some(record.mtu_bytes), record.pkey);
             group.rate_bits_per_s = record.rate_bits_per_s.or(group.rate_bits_per_s);
         }
-        if let (Some(group_rate), Some(port_rate)) = (group.rate_bits_per_s, station.local.rate_bits_per_s)
-            && group_rate < port_rate
-        {
-            let [group_rate, port_rate] = [group_rate, port_rate].map(|rate| units::bit_rate(rate as f64));
-            findings.push(Finding::warning(
-                "group_rate_below_port",
-                format!("the group holds its senders to {group_rate}, although this port runs at {port_rate}"),
-                "A udp group takes the rate of the port that joins first, and an ipoib group that of the broadcast \
-                 group (`rate=` in the SM's partitions file).",
-            ));
-        }
+        findings.extend(sa::group_rate_below_port(group, &station.local));
         let visible_us = record.map(|(_, at)| micros(at.saturating_sub(joined_at)));
         (SaCheck { status: self.status(), visible_us, confirmed_ports: confirmed, members }, findings)
     }
@@ -186,12 +174,7 @@ impl Poller {
                     seen.confirmed.push(port);
                     seen.last_confirmed_at = now();
                 }
-                Ok(None) => {
-                    let message = format!("the SA does not list {name} ({port}) as a member of {mgid}");
-                    let advice = "The SM may have restarted without asking ports to join again (`no_clients_rereg`). \
-                                  The group will stop when it next rewrites the switches' tables.";
-                    seen.fail(SaStatus::NotMember, Finding::warning("sa_not_member", message, advice));
-                }
+                Ok(None) => seen.fail(SaStatus::NotMember, sa::not_member(name, port, mgid)),
                 Err(error) => seen.fail(SaStatus::Unavailable, error.finding()),
             }
         });

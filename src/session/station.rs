@@ -10,12 +10,13 @@ use nix::{
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Required, Result, Stop,
+    Result, Stop,
     ports::{self, OpenPort},
 };
 use crate::{
+    diagnosis::{Required, host},
     fabric::{Keys, congestion},
-    model::{Finding, GroupName, LinkLayer, LocalPort, PortSpace},
+    model::{GroupName, LinkLayer, LocalPort, PortSpace},
     protocol::{message::Identity, wire::Session},
     rdma::{self, Adapter, Limits},
     report::{Environment, Report},
@@ -60,13 +61,7 @@ impl Station {
         }
         let roce_group = setup.groups[0].address().filter(|_| local.port.link_layer == LinkLayer::Ethernet);
         if roce_group.is_some_and(|group| group.is_ipv4()) && local.port.address.is_ipv6() {
-            let message = format!("an IPv4 group cannot be reached from {}", local.port.address);
-            return Err(Finding::error(
-                "no_ip_address",
-                message,
-                "Give the interface an IPv4 address, and bind to that.",
-            )
-            .into());
+            return Err(host::no_ipv4_address(local.port.address).into());
         }
         Ok(Self { limits: adapter.limits()?, setup, adapter, local })
     }
@@ -77,22 +72,8 @@ impl Station {
         Ok(())
     }
 
-    /// Refuses a size that the port cannot carry. Soft-RoCE would report success and send nothing.
     pub fn check_size(&self, size_bytes: u32) -> Result<()> {
-        let local = &self.local;
-        if size_bytes <= local.mtu_bytes {
-            return Ok(());
-        }
-        let larger = match local.port.link_layer {
-            LinkLayer::Ethernet => " RoCE's MTU is the largest of 256 to 4096 that is 96 bytes under the interface's.",
-            LinkLayer::Infiniband => "",
-        };
-        let message = format!(
-            "a message of {size_bytes} bytes does not fit the MTU of {}, {} bytes",
-            local.port, local.mtu_bytes
-        );
-        let advice = format!("A UD message is one packet: use --size {} or less.{larger}", local.mtu_bytes);
-        Err(Finding::error("size_above_mtu", message, advice).into())
+        Ok(host::check_size(&self.local, size_bytes)?)
     }
 
     pub fn session(&self) -> Session {

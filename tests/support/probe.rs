@@ -10,10 +10,7 @@ use std::{
     time::Duration,
 };
 
-use mcast_probe::{
-    model::Finding,
-    report::{Delivery, Report},
-};
+use mcast_probe::report::{Delivery, Finding, Report};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,

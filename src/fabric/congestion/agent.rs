@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::sample::{Outcomes, Overflow, PortReading, Sample};
 use crate::{
-    fabric::membership::SaError,
+    diagnosis::sa::SaError,
     mad::{
         Address, Client, Mad, MadError, Patience,
         class_port_info::{self, Capabilities},

@@ -1,8 +1,6 @@
-//! A port's congestion and drop counters around a run, and what they say about loss.
+//! A port's congestion and drop counters around a run.
 
 mod agent;
-mod catalog;
-mod evidence;
 pub mod query;
 mod sample;
 mod sysfs;
@@ -15,25 +13,21 @@ use std::{
 };
 
 use agent::Agent;
-pub use evidence::{evidence, unread};
 use sample::{Outcomes, PortReading};
 use sysfs::Sysfs;
 
-use super::{
-    Keys,
-    membership::{Sa, SaError},
-};
+use super::{Keys, membership::Sa};
 use crate::{
+    diagnosis::sa::SaError,
     mad::{Client, Status},
     model::{
         LinkLayer, LocalPort,
-        congestion::{Outcome, Readings, Snapshot, SwitchPort},
+        congestion::{Outcome, Readings, SWITCH_PORT, Snapshot, SwitchPort},
+        counters,
         path::Switch,
     },
 };
 
-/// The name under which a snapshot gives the outcome of looking for the switch.
-const SWITCH_PORT: &str = "switch_port";
 /// Settings seldom change, so a receiver that waits reads them only this often.
 const SETTINGS_LIFESPAN: Duration = Duration::from_secs(60);
 
@@ -212,7 +206,7 @@ fn statuses(readings: &Readings) -> (Outcome, Outcome) {
         if read { Outcome::Read } else { failure.unwrap_or(Outcome::Unsupported) }
     };
     let has_settings = !readings.settings.is_empty();
-    let has_marks = readings.counters.keys().any(|name| catalog::counts_congestion(name));
+    let has_marks = readings.counters.keys().any(|name| counters::counts_congestion(name));
     (
         summary(has_settings || !readings.counters.is_empty(), &|name| name != SWITCH_PORT),
         summary(has_settings || has_marks, &|name| name == sysfs::DCQCN || name.contains("Congestion")),

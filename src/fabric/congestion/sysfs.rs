@@ -7,13 +7,10 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    catalog,
-    sample::{Overflow, PortReading, Sample},
-};
+use super::sample::{Overflow, PortReading, Sample};
 use crate::{
     mad::port_counters::COUNTERS,
-    model::{LinkLayer, LocalPort, congestion::Outcome},
+    model::{LinkLayer, LocalPort, congestion::Outcome, counters},
 };
 
 pub const DCQCN: &str = "dcqcn";
@@ -60,8 +57,8 @@ impl Sysfs {
             let counters = meaningful.map(|counter| (counter.name, Overflow::Sticks(counter.sysfs_bits())));
             read_counters(reading, PORT_COUNTERS, &self.port_counters, counters);
         }
-        let width = |name| if catalog::NARROW.contains(&name) { 32 } else { 64 };
-        let counters = catalog::driver_counters().map(|name| (name, Overflow::Wraps(width(name))));
+        let width = |name| if counters::NARROW.contains(&name) { 32 } else { 64 };
+        let counters = counters::driver_counters().map(|name| (name, Overflow::Wraps(width(name))));
         read_counters(reading, DRIVER_COUNTERS, &self.driver_counters, counters);
         if settings && self.ethernet {
             let outcomes =

@@ -6,12 +6,16 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::{
+    diagnosis::{
+        Finding,
+        evidence::{of_loss, unread},
+    },
     fabric::test_port,
     mad::{
         Class, Mad,
         script::{self, reply},
     },
-    model::{Finding, Lid, SecretKey},
+    model::{Lid, SecretKey},
 };
 
 const MLX5: &str = "out_of_buffer np_ecn_marked_roce_packets np_cnp_sent rp_cnp_handled rp_cnp_ignored \
@@ -51,13 +55,13 @@ impl Host {
         monitor.close(&before)
     }
 
-    fn findings(&self, sender: Option<&Snapshot>, receiver: Option<&Snapshot>, ran_dry: bool) -> Vec<Finding> {
-        evidence((&self.local.port, sender), (&self.local.port, receiver), ran_dry)
+    fn findings(&self, sender: Option<&Snapshot>, receiver: Option<&Snapshot>, ran_low: bool) -> Vec<Finding> {
+        of_loss((&self.local.port, sender), (&self.local.port, receiver), ran_low)
     }
 }
 
 fn codes(findings: &[Finding]) -> Vec<&str> {
-    findings.iter().map(|finding| finding.code.as_str()).collect()
+    findings.iter().map(|finding| finding.code.entry().name).collect()
 }
 
 #[test]
@@ -93,13 +97,15 @@ fn counters_on_the_wrong_side_or_of_mere_traffic_are_no_evidence() {
 }
 
 #[test]
-fn a_dry_queue_is_evidence_unless_the_adapter_counted_no_drop() {
-    for (driver, own_drops, code) in [(IRDMA, None, "loss_in_receiver_queue"), (MLX5, Some(0), "loss_unexplained")] {
-        let host = Host::new(LinkLayer::Ethernet, driver);
-        let snapshot = host.around(|| ());
-        assert_eq!(snapshot.own_drops(), own_drops);
-        assert_eq!(codes(&host.findings(None, Some(&snapshot), true)), [code]);
-    }
+fn a_low_queue_is_only_a_possibility_and_a_counter_overrules_it() {
+    let host = Host::new(LinkLayer::Ethernet, MLX5);
+    assert_eq!(codes(&host.findings(None, Some(&host.around(|| ())), true)), ["loss_unexplained"]);
+    let host = Host::new(LinkLayer::Ethernet, IRDMA);
+    let findings = host.findings(None, Some(&host.around(|| ())), true);
+    assert_eq!(codes(&findings), ["loss_in_receiver_queue", "loss_unexplained"]);
+    assert!(findings[0].message.ends_with("may have overflowed, but this driver has no counter to tell"));
+    let marked = host.around(|| host.count("RxECNMrkd", 142));
+    assert_eq!(codes(&host.findings(None, Some(&marked), true)), ["loss_with_congestion", "loss_in_receiver_queue"]);
 }
 
 #[test]

@@ -73,7 +73,7 @@ fn a_busy_sa_is_asked_again() {
     let patient = Patience::new(2, 1000);
     assert!(sa.ask(&mc_member_record::by_group(Method::Get, mgid()), patient, |_| Ok(())).is_ok());
     let error = sa.group(mgid()).unwrap_err();
-    assert_eq!((error.finding().code.as_str(), error.is_transient()), ("sa_busy", true));
+    assert_eq!((error.finding().code.entry().name, error.is_transient()), ("sa_busy", true));
 }
 
 #[test]
@@ -102,9 +102,9 @@ fn a_cut_table_is_an_error_and_padding_is_not() {
             message.resize(Mad::LEN, 0);
             vec![message]
         });
-        sa.members(mgid()).map(|ports| ports.len()).map_err(|error| error.finding().code)
+        sa.members(mgid()).map(|ports| ports.len()).map_err(|error| error.finding().code.entry().name)
     };
-    assert_eq!([1, 3, 4].map(in_one_packet), [Ok(1), Ok(3), Err("sa_reply_truncated".into())]);
+    assert_eq!([1, 3, 4].map(in_one_packet), [Ok(1), Ok(3), Err("sa_reply_truncated")]);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use std::{
 
 use super::*;
 use crate::{
+    diagnosis::Code,
     fabric::test_port,
     mad::{
         Mad, Status,
@@ -108,8 +109,8 @@ fn an_entry_above_the_switchs_top_does_not_forward() {
 #[test]
 fn a_switch_that_ignores_the_key_is_not_asked_again() {
     let (mut tracer, sent, receiver) = tracer(|_| Vec::new());
-    assert_eq!(tracer.trace(MLID, &receiver).unwrap_err().code, "smp_unanswered");
+    assert_eq!(tracer.trace(MLID, &receiver).unwrap_err().code, Code::SmpUnanswered);
     sent.lock().unwrap().clear();
-    assert_eq!(tracer.trace(MLID, &receiver).unwrap_err().code, "smp_unanswered");
+    assert_eq!(tracer.trace(MLID, &receiver).unwrap_err().code, Code::SmpUnanswered);
     assert!(sent.lock().unwrap().is_empty());
 }

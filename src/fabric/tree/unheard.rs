@@ -2,14 +2,16 @@
 
 use std::collections::HashSet;
 
-use super::{Tracer, gap_finding};
+use super::Tracer;
 use crate::{
-    fabric::{
-        Keys,
-        membership::{Sa, SaError},
+    diagnosis::{
+        Finding,
+        sa::SaError,
+        tree::{not_member, target_unknown, to_unheard},
     },
+    fabric::{Keys, membership::Sa},
     mad::node_record::NodeRecord,
-    model::{Finding, Gid, Lid, LocalPort, path::MulticastPath},
+    model::{Gid, Lid, LocalPort},
 };
 
 /// Each costs SA queries and SMPs, and a few show what is wrong.
@@ -36,19 +38,9 @@ pub fn trace_unheard(local: &LocalPort, keys: &Keys, search: &Unheard) -> Vec<Fi
     for node in members.into_iter().flatten() {
         let name = format!("\"{}\" (LID {})", node.description, node.lid);
         let traced = tracer.trace_lid(search.mlid, node.lid);
-        findings.push(traced.map_or_else(|finding| finding, |path| verdict_on(&path, &name)));
+        findings.push(traced.map_or_else(|finding| finding, |path| to_unheard(&path, &name)));
     }
     findings
-}
-
-fn verdict_on(path: &MulticastPath, member: &str) -> Finding {
-    gap_finding(path, &member).unwrap_or_else(|| {
-        Finding::info(
-            "group_forwarded",
-            format!("every switch forwards the group to {member}, which is a member and did not answer"),
-            "Check that it runs `mcast-probe recv` with the same --session, and that unicast from there arrives.",
-        )
-    })
 }
 
 fn unheard_members(
@@ -59,7 +51,7 @@ fn unheard_members(
     findings: &mut Vec<Finding>,
 ) -> Result<Vec<NodeRecord>, SaError> {
     if search.missing.is_empty() && !keys.has_sa() {
-        findings.push(unknown("a receiver that was not heard"));
+        findings.push(target_unknown("a receiver that was not heard"));
         return Ok(Vec::new());
     }
     let mut nodes = sa.nodes()?;
@@ -80,7 +72,7 @@ fn unheard_members(
             members.extend(sa.member(search.mgid, gid)?.map(|_| node.clone()));
         }
         if members.len() == found {
-            findings.push(if ports.is_empty() { unknown(host) } else { not_member(host, search.mgid) });
+            findings.push(if ports.is_empty() { target_unknown(host) } else { not_member(host, search.mgid) });
         }
     }
     Ok(members)
@@ -90,20 +82,4 @@ fn unheard_members(
 fn is_of(node: &NodeRecord, host: &str) -> bool {
     let short = |name: &str| name.split([' ', '.']).next().map(str::to_ascii_lowercase);
     short(&node.description) == short(host)
-}
-
-fn unknown(who: &str) -> Finding {
-    Finding::info(
-        "trace_target_unknown",
-        format!("the path to {who} cannot be traced, since its port is not known"),
-        "Name the host with --expect as its node description has it (`ibhosts`), or give --sa-key.",
-    )
-}
-
-fn not_member(who: &str, mgid: Gid) -> Finding {
-    Finding::warning(
-        "receiver_not_member",
-        format!("the SA does not list {who} in {mgid}"),
-        "Start `mcast-probe recv` there, and compare the MGID that it joins with this one.",
-    )
 }

@@ -5,12 +5,13 @@ use std::{collections::BTreeMap, fmt};
 use serde::Serialize;
 
 use crate::{
+    measure::median,
     model::{Port, Standing},
     report::{
         Delivery, Report,
         mesh::{Matrix, Mesh},
         settle::{Phase, Settle},
-        summary, units,
+        units,
     },
 };
 
@@ -199,9 +200,9 @@ pub fn by_port(report: &Report) -> BTreeMap<Subject, Figures> {
     for rows in gated_deliveries(report) {
         ports.entry(receiver(&rows[0].receiver)).or_default().absorb(&Figures {
             expected: rows.iter().try_fold(0, |sum: u64, delivery| Some(sum.saturating_add(delivery.expected?))),
-            lost: summary::lost(rows),
-            ready_us: summary::slowest_ready(rows).map(|ready| ready as f64),
-            messages_per_s: summary::rate_per_qp(rows, |delivery| delivery.messages_per_s),
+            lost: Delivery::lost(rows),
+            ready_us: Delivery::slowest_ready(rows).map(|ready| ready as f64),
+            messages_per_s: Delivery::rate_per_qp(rows, |delivery| delivery.messages_per_s),
             ..Figures::default()
         });
     }
@@ -279,12 +280,6 @@ fn of_trials(settle: &Settle) -> impl Iterator<Item = ((Subject, Metric), Vec<f6
         let unfinished = settle.trials.iter().take(times.unfinished as usize).map(|_| settle.trial_timeout_us);
         ((Subject::Group, Metric::of_phase(times.phase)), finished.chain(unfinished).map(|time| time as f64).collect())
     })
-}
-
-/// Sorts the values.
-pub fn median(values: &mut [f64]) -> Option<f64> {
-    values.sort_unstable_by(f64::total_cmp);
-    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
 }
 
 #[cfg(test)]

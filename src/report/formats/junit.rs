@@ -4,8 +4,8 @@ use maud::html;
 
 use super::{figures, setup::Setup};
 use crate::{
-    model::{Finding, Severity, printable},
-    report::{Report, Verdict, gates},
+    model::printable,
+    report::{Delivery, Finding, Report, Severity, Verdict},
 };
 
 pub struct Suite {
@@ -63,7 +63,10 @@ pub fn document(suites: &[Suite]) -> String {
     format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n{}\n", root.into_string())
 }
 
-pub fn render(reports: &[Report]) -> String {
+/// Gives the findings on one receiver's deliveries. A saved finding does not say which receiver it is about.
+pub type Judge = fn(&Report, &[Delivery]) -> Vec<Finding>;
+
+pub fn render(reports: &[Report], judge: Judge) -> String {
     let setups: Vec<_> = reports.iter().map(Setup::of).collect();
     let titles = Setup::titles(&setups);
     let suite = |(index, report): (usize, &Report)| {
@@ -71,7 +74,7 @@ pub fn render(reports: &[Report]) -> String {
         Suite {
             name: format!("{} run {}", titles[&setups[index]], index + 1),
             properties: [("started_at".into(), report.started_at.clone())].into_iter().chain(labels).collect(),
-            cases: cases(report),
+            cases: cases(report, judge),
         }
     };
     document(&reports.iter().enumerate().map(suite).collect::<Vec<_>>())
@@ -85,14 +88,14 @@ fn errors(findings: &[Finding]) -> String {
         .join(" ")
 }
 
-fn cases(report: &Report) -> Vec<Case> {
+fn cases(report: &Report, judge: Judge) -> Vec<Case> {
     let outcome = match report.verdict {
         Verdict::Pass => Outcome::Passed,
         Verdict::Fail => Outcome::Failed,
         Verdict::NotReady | Verdict::Error | Verdict::Interrupted => Outcome::Error,
     };
     let receivers = figures::gated_deliveries(report).map(|rows| {
-        let message = errors(&gates::judge(rows, &report.gates.unwrap_or_default()));
+        let message = errors(&judge(report, rows));
         let outcome = match (message.is_empty(), rows[0].lost) {
             (false, _) => Outcome::Failed,
             (true, None) => Outcome::Skipped,

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, net::IpAddr};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Finding, LinkLayer, Severity},
-    report::Verdict,
+    diagnosis::{Finding, doctor},
+    model::LinkLayer,
+    report::{self, Verdict},
     session::{Result, Stop},
 };
 
@@ -22,7 +23,7 @@ pub struct Checkup {
     pub labels: BTreeMap<String, String>,
     pub host: String,
     /// Every check's finding, once each and the worst first.
-    pub findings: Vec<Finding>,
+    pub findings: Vec<report::Finding>,
     pub checks: Vec<Check>,
     /// A port with several interfaces, such as VLANs or partitions, has an entry for each.
     pub ports: Vec<PortCheckup>,
@@ -46,7 +47,7 @@ pub struct Check {
     pub name: String,
     pub status: Status,
     pub detail: String,
-    pub finding: Option<Finding>,
+    pub finding: Option<report::Finding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,27 +65,22 @@ impl Check {
     }
 
     pub fn found(name: &str, finding: Finding) -> Self {
-        let status = if finding.severity == Severity::Error { Status::Failed } else { Status::Warning };
-        Self { name: name.into(), status, detail: finding.message.clone(), finding: Some(finding) }
+        let status = if finding.is_error() { Status::Failed } else { Status::Warning };
+        Self { name: name.into(), status, detail: finding.message.clone(), finding: Some(finding.into()) }
     }
 
     pub fn of(name: &str, outcome: std::result::Result<String, Finding>) -> Self {
         outcome.map_or_else(|finding| Self::found(name, finding), |detail| Self::ok(name, detail))
     }
-
-    pub fn stopped(name: &str, stop: Stop) -> Self {
-        let finding = match stop {
-            Stop::Fault(finding) | Stop::NotReady(finding) | Stop::Failed(finding) => finding,
-            Stop::Usage(message) => Finding::error("wrong_usage", message, "See `mcast-probe doctor --help`."),
-            Stop::Interrupted => {
-                Finding::error("interrupted", "stopped by a signal", "The later checks were not made.")
-            }
-        };
-        Self::found(name, finding)
-    }
 }
 
 /// The value of a step that later checks need. Without one, the step is recorded as a failed check.
 pub fn needed<T>(checks: &mut Vec<Check>, name: &str, step: Result<T>) -> Option<T> {
-    step.map_err(|stop| checks.push(Check::stopped(name, stop))).ok()
+    let finding = match step {
+        Ok(value) => return Some(value),
+        Err(Stop::Found(finding)) => finding,
+        Err(Stop::Usage(message)) => doctor::wrong_usage(message),
+    };
+    checks.push(Check::found(name, finding));
+    None
 }

@@ -2,13 +2,12 @@
 
 use std::{fs, path::Path};
 
-use nix::sys::resource::{Resource, getrlimit};
-
 use super::Check;
-use crate::{model::Finding, session::ports};
+use crate::{
+    diagnosis::{Finding, doctor, host},
+    session::queues::memlock_bytes,
+};
 
-/// The kernel's default, which a default run's queues are sized to fit.
-const WANTED_MEMLOCK_BYTES: u64 = 8 << 20;
 /// PCI classes of InfiniBand controllers (pci.ids).
 const INFINIBAND_CLASSES: [&str; 2] = ["0x0207", "0x0c06"];
 const ETHERNET_CLASS: &str = "0x0200";
@@ -28,25 +27,10 @@ fn names_in(folder: &Path) -> Vec<String> {
 pub fn why_no_device(root: &Path) -> Finding {
     let devices = names_in(&root.join("sys/class/infiniband")).join(", ");
     let has_verbs = |folder| names_in(&root.join(folder)).iter().any(|name| name.starts_with("uverbs"));
-    let (code, lack, advice) = if devices.is_empty() {
-        return adapter_without_driver(&root.join("sys/bus/pci/devices")).unwrap_or_else(ports::no_device);
-    } else if !has_verbs("sys/class/infiniband_verbs") {
-        ("uverbs_missing", "offers no verbs to programs", "Run `modprobe -a ib_uverbs rdma_ucm`.")
-    } else if !has_verbs("dev/infiniband") {
-        (
-            "device_nodes_missing",
-            "/dev/infiniband has no uverbs node",
-            "Give a container the nodes, as with `docker run --device /dev/infiniband --network host`. On a host, run \
-             `udevadm trigger`.",
-        )
-    } else {
-        (
-            "provider_missing",
-            "libibverbs has no provider for it",
-            "Install ibverbs-providers (Debian) or libibverbs (Red Hat). `ibv_devinfo` says which one it looks for.",
-        )
-    };
-    Finding::error(code, format!("the kernel has {devices}, but {lack}"), advice)
+    if devices.is_empty() {
+        return adapter_without_driver(&root.join("sys/bus/pci/devices")).unwrap_or_else(host::no_device);
+    }
+    doctor::devices_unusable(&devices, has_verbs("sys/class/infiniband_verbs"), has_verbs("dev/infiniband"))
 }
 
 fn adapter_without_driver(bus: &Path) -> Option<Finding> {
@@ -55,35 +39,15 @@ fn adapter_without_driver(bus: &Path) -> Option<Finding> {
             fs::read_to_string(bus.join(&slot).join(file)).is_ok_and(|text| text.starts_with(start))
         };
         let driver = fs::read_link(bus.join(&slot).join("driver")).unwrap_or_default();
-        let module = RDMA_MODULES.iter().find(|(network, _)| driver.ends_with(network)).map(|(_, module)| module);
+        let module = RDMA_MODULES.iter().find(|(network, _)| driver.ends_with(network)).map(|(_, module)| *module);
         let has_rdma = INFINIBAND_CLASSES.iter().any(|class| says("class", class))
             || says("class", ETHERNET_CLASS) && says("vendor", MELLANOX);
-        let advice = match module {
-            Some(module) => format!("Run `modprobe -a {module} rdma_ucm`. If no device appears, `dmesg` says why."),
-            None if has_rdma => {
-                format!("Load its driver: `lspci -k -s {slot}` names it, and `dmesg` says why it failed.")
-            }
-            None => return None,
-        };
-        let message = format!("this host has no RDMA device, although the adapter at PCI {slot} may offer one");
-        Some(Finding::error("rdma_driver_missing", message, advice))
+        (has_rdma || module.is_some()).then(|| doctor::driver_missing(&slot, module))
     })
 }
 
-/// With no device to try the queues on, only the limit can be judged.
 pub fn memlock() -> Check {
-    match memlock_bytes() {
-        Some(bytes) if bytes < WANTED_MEMLOCK_BYTES => {
-            let message = format!("{} is too low for a default run's queues, except as root", memlock_limit());
-            let advice = "Raise it to 8 MiB or more with `ulimit -l` or in /etc/security/limits.conf.";
-            Check::found("memlock", Finding::warning("memlock_low", message, advice))
-        }
-        _ => Check::ok("memlock", format!("{} is enough", memlock_limit())),
-    }
-}
-
-fn memlock_bytes() -> Option<u64> {
-    getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(bytes, _)| bytes).filter(|&bytes| bytes != libc::RLIM_INFINITY)
+    Check::of("memlock", doctor::memlock_low(memlock_bytes()).map_or(Ok(memlock_limit() + " is enough"), Err))
 }
 
 pub fn memlock_limit() -> String {
@@ -93,6 +57,7 @@ pub fn memlock_limit() -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::diagnosis::Code;
 
     #[test]
     fn names_each_missing_layer_in_turn() {
@@ -103,15 +68,15 @@ mod tests {
             fs::write(path, text).unwrap();
             why_no_device(root.path())
         };
-        assert_eq!(add("sys/bus/pci/devices/0000:01:00.0/class", "0x020000\n").code, "no_rdma_device");
+        assert_eq!(add("sys/bus/pci/devices/0000:01:00.0/class", "0x020000\n").code, Code::NoRdmaDevice);
         let unbound = add("sys/bus/pci/devices/0000:3b:00.0/class", "0x020700\n");
         assert!(unbound.advice.contains("lspci -k -s 0000:3b:00.0"), "{unbound:?}");
         let driver = root.path().join("sys/bus/pci/devices/0000:3b:00.0/driver");
         std::os::unix::fs::symlink("../../drivers/mlx5_core", driver).unwrap();
         assert!(why_no_device(root.path()).advice.contains("modprobe -a mlx5_ib"));
-        assert_eq!(add("sys/class/infiniband/mlx5_0", "").code, "uverbs_missing");
-        assert_eq!(add("sys/class/infiniband_verbs/abi_version", "6").code, "uverbs_missing");
-        assert_eq!(add("sys/class/infiniband_verbs/uverbs0", "").code, "device_nodes_missing");
-        assert_eq!(add("dev/infiniband/uverbs0", "").code, "provider_missing");
+        assert_eq!(add("sys/class/infiniband/mlx5_0", "").code, Code::UverbsMissing);
+        assert_eq!(add("sys/class/infiniband_verbs/abi_version", "6").code, Code::UverbsMissing);
+        assert_eq!(add("sys/class/infiniband_verbs/uverbs0", "").code, Code::DeviceNodesMissing);
+        assert_eq!(add("dev/infiniband/uverbs0", "").code, Code::ProviderMissing);
     }
 }

@@ -5,12 +5,9 @@ use std::{thread, time::Duration};
 
 use super::Check;
 use crate::{
-    fabric::{
-        Keys,
-        diagnosis::{broadcast_mgid, silent_sa},
-        membership::{Sa, SaError},
-    },
-    model::{Finding, Gid, LocalPort},
+    diagnosis::{doctor, join::broadcast_mgid, sa::SaError},
+    fabric::{Keys, membership::Sa, refusal::silent_sa},
+    model::{Gid, LocalPort},
 };
 
 /// The kernel leaves in the background, and repeats a lost request after 300 ms.
@@ -52,11 +49,7 @@ pub fn left(local: &LocalPort, keys: &Keys, mgid: Gid) -> Check {
     });
     let outcome = match is_gone {
         Ok(true) => Ok("the SA no longer lists this port".into()),
-        Ok(false) => Err(Finding::warning(
-            "still_a_member",
-            format!("the SA still lists {} in {mgid} a second after it left", local.port),
-            "Another program on this port may be in the group. If none is, read the subnet manager's log.",
-        )),
+        Ok(false) => Err(doctor::still_a_member(&local.port, mgid)),
         // The checks of umad and the SA have the reason.
         Err(_) => Ok("left; the SA could not be asked to confirm it".into()),
     };

@@ -17,8 +17,9 @@ use super::{
     station::Setup,
 };
 use crate::{
-    model::{Finding, GroupName},
-    report::{SCHEMA_VERSION, Verdict, timestamp},
+    diagnosis::doctor,
+    model::GroupName,
+    report::{Finding, SCHEMA_VERSION, Verdict, timestamp},
 };
 
 /// Just below the default group, from which `--groups` counts upwards, so that the trial's packets reach no run.
@@ -41,9 +42,9 @@ pub async fn examine(setup: &Setup, also: Option<GroupName>, interrupt: &mut Int
     match interrupt.guard(async { Ok(examine_ports(setup, also, &mut checkup).await) }).await {
         Ok(_) if checkup.ports.iter().any(|port| port.ready) => checkup.verdict = Verdict::Pass,
         Ok(_) => {}
-        Err(stop) => {
+        Err(_) => {
             checkup.verdict = Verdict::Interrupted;
-            checkup.checks.push(Check::stopped("complete", stop));
+            checkup.checks.push(Check::found("complete", doctor::interrupted()));
         }
     }
     checkup.findings = findings(&checkup);
@@ -101,10 +102,7 @@ fn findings(checkup: &Checkup) -> Vec<Finding> {
         .collect();
     let ready = checkup.ports.iter().filter(|port| port.ready);
     let choices: Vec<_> = ready.filter_map(|port| Some(format!("-b {}", port.address?))).collect();
-    if choices.len() > 1 {
-        let message = "several ports are ready, so send and recv must be told which to use";
-        findings.push(Finding::info("several_ports", message, format!("Choose one: {}", choices.join("; "))));
-    }
+    findings.extend(doctor::several_ports(&choices).map(Into::into));
     findings.sort_by_key(|finding| Reverse(finding.severity));
     findings
 }

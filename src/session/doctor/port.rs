@@ -2,11 +2,15 @@
 
 use super::{Check, PortCheckup, checkup::needed, host, management, trial};
 use crate::{
-    model::{Finding, GroupName, LinkLayer, LocalPort},
+    diagnosis::{
+        doctor,
+        host::{inactive_port, no_address},
+    },
+    model::{GroupName, LinkLayer, LocalPort},
     rdma::{Device, PortState},
     report::units,
     session::{
-        membership, ports, queues,
+        membership, queues,
         recv::listeners::DataQueues,
         station::{Setup, Station},
         unblock,
@@ -20,11 +24,11 @@ pub fn describe(device: &Device, number: u8, state: &PortState, local: Option<&L
     let lid = state.lid.map(|lid| format!(", LID {lid}"));
     let mut checks = vec![match state.active {
         true => Check::ok("link", format!("active{}{}", rate.unwrap_or_default(), lid.unwrap_or_default())),
-        false => Check::found("link", ports::inactive_port(&name, state)),
+        false => Check::found("link", inactive_port(&name, state.link_layer, state.link_up)),
     }];
     if state.active {
         let address = local.map(|local| format!("{} on {}", local.port.address, local.port.interface));
-        checks.push(Check::of("ip_address", address.ok_or_else(|| ports::no_address(&name))));
+        checks.push(Check::of("ip_address", address.ok_or_else(|| no_address(&name))));
         checks.push(Check::ok("mtu", mtu(state)));
     }
     checks.push(multicast_limits(device));
@@ -50,11 +54,7 @@ fn mtu(state: &PortState) -> String {
 fn multicast_limits(device: &Device) -> Check {
     let (groups, qps) = (device.limits.multicast_groups as u64, device.limits.qps_per_group as u64);
     let outcome = if groups == 0 || qps == 0 {
-        Err(Finding::error(
-            "multicast_unsupported",
-            format!("{} attaches no QP to a group, so it cannot receive multicast", device.name),
-            "It can still run `mcast-probe send`. Receive on another adapter.",
-        ))
+        Err(doctor::multicast_unsupported(&device.name))
     } else {
         Ok(format!("{}, {} in each", units::plural(groups, "group"), units::plural(qps, "QP")))
     };

@@ -5,10 +5,11 @@ use std::time::Duration;
 use super::{Check, checkup::needed, management};
 use crate::{
     datapath::wait,
-    model::{Finding, GroupName, LinkLayer},
+    diagnosis::doctor,
+    model::{GroupName, LinkLayer},
     rdma::{Destination, QueuePair, Route, Shape},
-    report::summary::describe_group,
-    session::{Result, membership::Membership, seconds, station::Station, unblock},
+    report::{summary::describe_group, units},
+    session::{Result, membership::Membership, station::Station, unblock},
 };
 
 /// Enough for an adapter or a bridge that learns of the join late.
@@ -39,23 +40,14 @@ pub async fn run(station: &Station, checks: &mut Vec<Check>) -> Option<()> {
 
 pub async fn join(station: &Station, check: &str, name: GroupName, checks: &mut Vec<Check>) -> Option<Membership> {
     let membership = needed(checks, check, Membership::join(station, &[name], false).await)?;
-    let took = seconds(membership.joined_at() - membership.asked_at);
+    let took = units::duration(membership.joined_at() - membership.asked_at);
     checks.push(Check::ok(check, format!("{}, in {took}", describe_group(&membership.describe(station, name)))));
     Some(membership)
 }
 
 /// RDMA-CM's choice shows only in the MGID of a join.
 fn roce_version(is_v2: bool, device: &str) -> Check {
-    let v1 = || {
-        Finding::warning(
-            "roce_v1",
-            format!("{device} uses RoCE v1, which no router forwards, sends no IGMP and never meets a v2 peer"),
-            format!(
-                "Unless every host uses v1, run `cma_roce_mode -d {device} -m 2`, or set configfs's default_roce_mode."
-            ),
-        )
-    };
-    Check::of("roce_version", is_v2.then(|| "v2".into()).ok_or_else(v1))
+    Check::of("roce_version", is_v2.then(|| "v2".into()).ok_or_else(|| doctor::roce_v1(device)))
 }
 
 async fn send_to_itself(station: &Station, group: Route) -> Result<()> {
@@ -81,14 +73,5 @@ async fn send_to_itself(station: &Station, group: Route) -> Result<()> {
             tokio::time::sleep(POLL_GAP).await;
         }
     }
-    let advice = match station.local.port.link_layer {
-        LinkLayer::Ethernet => "Check that no firewall drops UDP port 4791.",
-        LinkLayer::Infiniband => "Check that the port is a full member of its partition, with `smpquery pkeys`.",
-    };
-    Err(Finding::error(
-        "no_loopback",
-        format!("{} joined the group, but none of its own {TRIES} messages came back", station.local.port),
-        format!("{advice} An adapter that does not loop multicast back may still work: try `send` to another host."),
-    )
-    .into())
+    Err(doctor::no_loopback(&station.local.port, TRIES).into())
 }

@@ -13,12 +13,12 @@ use super::{
     Result, Stop,
     interrupt::Interrupt,
     membership::Membership,
-    ports,
     queues::{self, Share},
     station::Station,
 };
 use crate::{
-    model::{Finding, GroupName, PortSpace},
+    diagnosis::{Finding, host, outages},
+    model::{GroupName, PortSpace},
     rdma::{self, CmEvent, CountingRing, QueuePair, SendRing, Shape},
 };
 
@@ -48,7 +48,6 @@ pub trait Console {
     fn finding(&self, finding: &Finding);
 }
 
-/// Missing messages are [`Stop::NotReady`].
 pub async fn run(options: &Options, interrupt: &mut Interrupt, console: &dyn Console) -> Result<()> {
     let station = port::open(options, console)?;
     let (sends, receives) = open_queues(&station, options, console)?.into_iter().unzip();
@@ -90,8 +89,7 @@ fn open_queues(station: &Station, options: &Options, console: &dyn Console) -> R
     });
     findings.iter().for_each(|finding| console.finding(finding));
     if queues.is_err() && options.block_loopback && matches!(errno, Some(libc::EOPNOTSUPP | libc::EINVAL)) {
-        let message = format!("{} cannot block multicast loopback", station.local.port.device);
-        return Err(Finding::error("no_loopback_unsupported", message, "Leave out -l.").into());
+        return Err(host::cannot_block_loopback(&station.local.port.device).into());
     }
     queues
 }
@@ -130,9 +128,7 @@ impl Test<'_> {
             match self.membership.next_event().await {
                 Ok(CmEvent::Failed { errno, .. }) => {
                     self.console.line(&format!("mckey: event: RDMA_CM_EVENT_MULTICAST_ERROR, status: -{errno}"));
-                    let advice = "Read the subnet manager's log: a restart, a failover or a lost link does this.";
-                    let lost = Finding::error("membership_lost", "the membership was reset", advice);
-                    return self.check_port().err().unwrap_or(lost.into());
+                    return self.check_port().err().unwrap_or(outages::membership_lost().into());
                 }
                 Ok(_) => {}
                 Err(stop) => return stop,
@@ -143,6 +139,6 @@ impl Test<'_> {
     /// Sends on a port that is down complete as if they had left, and RoCE has no event for it.
     fn check_port(&self) -> Result<()> {
         let active = self.station.adapter.port_state()?.active;
-        if active { Ok(()) } else { Err(ports::port_down(&self.station.local.port.to_string()).into()) }
+        if active { Ok(()) } else { Err(host::port_down(&self.station.local.port).into()) }
     }
 }

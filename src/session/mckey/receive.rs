@@ -5,9 +5,9 @@ use std::{future::poll_fn, task::Poll, thread, time::Duration};
 use super::{TURN, Test};
 use crate::{
     datapath::now,
-    model::Finding,
+    diagnosis::mckey,
     rdma::{self, Attachment, CountingRing, Wakeup},
-    session::{Result, Stop, interrupt::Interrupt, seconds},
+    session::{Result, interrupt::Interrupt},
 };
 
 /// How long the loop keeps polling after data. An interrupt costs about as much.
@@ -25,9 +25,7 @@ struct Counter {
 pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<CountingRing>) -> Result<()> {
     let options = test.options;
     if options.send_only {
-        let finding =
-            Finding::warning("send_only_receiver", "a send-only member receives nothing", "Add -s, or leave out -o.");
-        test.console.finding(&finding);
+        test.console.finding(&mckey::send_only_receiver());
     }
     let mut counters = Vec::new();
     for (ring, group) in rings.into_iter().zip(&test.membership.groups) {
@@ -41,14 +39,10 @@ pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<Counting
 
     let odd: u64 = counters.iter().map(|counter| counter.odd).sum();
     if odd > 0 {
-        let message = format!("{odd} of the messages counted were not {} bytes long", options.bytes);
-        let advice = "Either the sender has another -S, or another program uses the group.";
-        test.console.finding(&Finding::warning("other_size", message, advice));
+        test.console.finding(&mckey::other_size(odd, options.bytes));
     }
     for (number, counter) in (1..).zip(&counters).filter(|(_, counter)| counter.missing > 0) {
-        let place = if options.qps > 1 { format!(" on QP {number} of {}", options.qps) } else { String::new() };
-        let message = format!("received {} of {} messages{place}", options.count - counter.missing, options.count);
-        test.console.finding(&Finding::info("messages_lost", message, format!("Missing: {}.", counter.missing)));
+        test.console.finding(&mckey::missing(counter.missing, options.count, number, options.qps));
     }
     outcome
 }
@@ -78,7 +72,7 @@ async fn count(test: &Test<'_>, counters: &mut [Counter]) -> Result<()> {
             let left = (since.max(pause_ends) + patience).saturating_sub(time);
             if left.is_zero() {
                 test.check_port()?;
-                return Err(silence(patience, last_arrival.is_some()));
+                return Err(mckey::silence(patience, last_arrival.is_some()).into());
             }
             // Either way, the queues are polled again before the time is judged.
             let _ = tokio::time::timeout(left, any_completion(&waiting)).await;
@@ -117,10 +111,4 @@ async fn any_completion(counters: &[&mut Counter]) {
         woken
     })
     .await;
-}
-
-fn silence(patience: Duration, after_data: bool) -> Stop {
-    let (what, flag) = if after_data { ("nothing more", "--quiet-time") } else { ("nothing", "--timeout") };
-    let advice = format!("`mcast-probe recv` and `mcast-probe send` can tell why; {flag} waits longer.");
-    Stop::NotReady(Finding::error("messages_lost", format!("{what} came for {}", seconds(patience)), advice))
 }

@@ -3,7 +3,7 @@
 use super::{TURN, Test};
 use crate::{
     datapath::{now, wait},
-    model::Finding,
+    diagnosis::mckey,
     rdma::{CHAIN, Destination, SendRing},
     session::{Result, interrupt::Interrupt},
 };
@@ -24,8 +24,7 @@ pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, mut rings: Vec<Send
     };
     test.perform(interrupt, transfer).await.inspect_err(|_| {
         let sent = posted - rings.iter().map(|ring| ring.in_flight() as u64).sum::<u64>();
-        let message = format!("sent {sent} of {} messages", u128::from(options.count) * u128::from(options.qps));
-        test.console.finding(&Finding::info("blast_cut_short", message, "The test did not finish."));
+        test.console.finding(&mckey::cut_short(sent, u128::from(options.count) * u128::from(options.qps)));
     })
 }
 

@@ -8,8 +8,9 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{Options, results::RankDetails};
 use crate::{
     datapath::{blast::Blast, now},
+    diagnosis::{Finding, peers::version_mismatch},
     fabric::{congestion::Reading, membership::Sa},
-    model::{Finding, Group, IncidentKind, Peer},
+    model::{Group, IncidentKind, Peer},
     protocol::{
         mesh::{self, Action, Node, Plan, Stage},
         wire::Packet,
@@ -19,7 +20,6 @@ use crate::{
         Observer, Result, Stop,
         interrupt::Interrupt,
         membership::{self, Halt, Membership, PORT_CHECK_GAP, Upset},
-        other_version,
         recv::listeners::{DataQueues, Heard, Listeners},
         sa_watch::{SA_PATIENCE, SaWatch},
         send::{
@@ -226,8 +226,8 @@ impl<'a> Driver<'a> {
     fn hear(&mut self, on_group: bool, from: Peer, packet: Packet) {
         match packet {
             Packet::Control(control) => self.node.hear(now(), on_group, from, control),
-            Packet::OtherVersion { version, .. } if !self.findings.contains(&other_version(version)) => {
-                self.findings.push(other_version(version));
+            Packet::OtherVersion { version, .. } if !self.findings.contains(&version_mismatch(version)) => {
+                self.findings.push(version_mismatch(version));
             }
             _ => {}
         }

@@ -15,8 +15,9 @@ use super::{
 };
 use crate::{
     datapath::now,
+    diagnosis::{Finding, peers},
     fabric::congestion,
-    model::{Finding, Incident, IncidentKind, Peer},
+    model::{Incident, IncidentKind, Peer},
     protocol::{
         message::{MAX_WAIT, Message},
         receiver::{Action, Profile, Receiver},
@@ -24,13 +25,12 @@ use crate::{
     },
     report::{Report, units},
     session::{
-        Observer, Result, Stop, comparison, conclude,
+        Draft, Observer, Result, Stop, conclude,
         control::{ControlPort, ControlQueues},
         interrupt::Interrupt,
         membership::{self, Halt, Membership, PORT_CHECK_GAP, Upset},
-        other_version, queues,
+        queues,
         sa_watch::{SA_PATIENCE, SaWatch},
-        seconds,
         snapshots::Snapshots,
         station::Station,
         timer::{Ticker, Timer},
@@ -48,7 +48,7 @@ pub struct Driver<'a> {
     interrupt: &'a mut Interrupt,
     pub(super) observer: &'a dyn Observer,
     /// What every report of this process starts from.
-    pub(super) template: Report,
+    pub(super) template: Draft,
     pub(super) machine: Receiver,
     pub(super) listeners: Listeners,
     /// `None` after an outage that did not end.
@@ -78,7 +78,7 @@ impl<'a> Driver<'a> {
         options: Options,
         interrupt: &'a mut Interrupt,
         observer: &'a dyn Observer,
-        report: &mut Report,
+        report: &mut Draft,
     ) -> Result<Self> {
         let (snapshots, snapshot_options) = (Snapshots::start()?, station.congestion_options());
         let first_reading = snapshots.watch(&station.local, snapshot_options.clone());
@@ -183,12 +183,12 @@ impl<'a> Driver<'a> {
                 _ => {}
             }
         }
-        let routine = matches!(stop, Stop::Interrupted) && self.options.senders.is_none() && published;
+        let routine = stop.is_interrupt() && self.options.senders.is_none() && published;
         if self.reports.is_empty() && !routine {
             let mut report = self.blank_report();
             report.findings.append(&mut self.notes);
             conclude(&mut report, Err(stop))?;
-            self.reports.push(report);
+            self.reports.push(report.report);
         }
         Ok(())
     }
@@ -217,21 +217,9 @@ impl<'a> Driver<'a> {
                 }
                 Action::Unanswered(run) => {
                     self.runs.remove(&run);
-                    let advice = "If it was still running, unicast from here to it is blocked. If not, have it wait for this host with --receivers.";
-                    self.note(Finding::warning(
-                        "sender_unanswered",
-                        "a sender was heard on the group, but it never answered",
-                        advice,
-                    ));
+                    self.note(peers::sender_unanswered());
                 }
-                Action::OtherSession => {
-                    let advice = "Give both ends the same --session, if it is meant for this receiver.";
-                    self.note(Finding::info(
-                        "other_session",
-                        "a sender with another --session was heard in the group",
-                        advice,
-                    ));
-                }
+                Action::OtherSession => self.note(peers::other_session()),
             }
         }
         self.show_intervals();
@@ -279,7 +267,7 @@ impl<'a> Driver<'a> {
                 _ => self.machine.hear(now(), lane, from, control),
             },
             Packet::OtherVersion { version, reply_to } => {
-                self.note(other_version(version));
+                self.note(peers::version_mismatch(version));
                 // A few answers are enough, and a peer probes a thousand times a second.
                 if let Some(qpn) = reply_to.filter(|_| lane == Some(0) && fastrand::u8(..16) == 0) {
                     self.control()?.tell_version(Peer { qpn, ..from })?;
@@ -300,15 +288,11 @@ impl<'a> Driver<'a> {
             let report = match lapsed {
                 Lapsed::Final(report) => *report,
                 Lapsed::CutShort(last) => {
-                    let mut report = Report { parameters: last.parameters, ..self.blank_report() };
-                    let message = "the sender had announced another run, which never began";
-                    report.findings.push(Finding::error(
-                        "sender_silent",
-                        message,
-                        "The sender's report has the details.",
-                    ));
+                    let mut report = self.blank_report();
+                    report.parameters = last.parameters;
+                    report.findings.push(peers::next_run_never_began());
                     conclude(&mut report, Ok(())).map_err(|error| Stop::Usage(error.to_string()))?;
-                    report
+                    report.report
                 }
             };
             self.reports.push(report);
@@ -325,20 +309,10 @@ impl<'a> Driver<'a> {
                 let received = self.machine.progress(time, run).unwrap_or_default().received;
                 format!("receiving from {}: {}", terms.sender, units::plural(received, "message"))
             }
-            None => format!("waiting for a sender: {}", seconds(idle)),
+            None => format!("waiting for a sender: {}", units::duration(idle)),
         });
         match self.options.timeout.filter(|&timeout| idle >= timeout) {
-            Some(timeout) => {
-                let advice = format!(
-                    "Start `mcast-probe send` on another host, or raise --timeout. {}",
-                    comparison(&self.blank_report())
-                );
-                Err(Stop::NotReady(Finding::error(
-                    "sender_not_heard",
-                    format!("no sender came in {}", seconds(timeout)),
-                    advice,
-                )))
-            }
+            Some(timeout) => Err(peers::sender_not_heard(&self.blank_report(), timeout).into()),
             None => Ok(()),
         }
     }

@@ -15,7 +15,8 @@ use crate::{
         listen::{Listener, Switchboard},
         now,
     },
-    model::{Finding, Gid, Lid, Peer},
+    diagnosis::{host, settle},
+    model::{Gid, Lid, Peer},
     protocol::{
         message::ReceiverId,
         receiver::{Lanes, SharedTally},
@@ -145,9 +146,7 @@ impl Listeners {
     /// Attaches to one more group, for as long as the result is kept.
     pub fn attach_extra(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
         if self.attached.contains_key(&(group.gid(), group.lid())) {
-            return Err(
-                Finding::error("group_in_use", "it is one of that receiver's own groups", "Choose another.").into()
-            );
+            return Err(settle::own_group().into());
         }
         self.attach(station, group)
     }
@@ -155,14 +154,7 @@ impl Listeners {
     fn attach(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
         self.pairs.iter().map(|pair| pair.attach(group)).collect::<rdma::Result<_>>().map_err(|error| {
             let (device, limits) = (&station.local.port.device, station.limits);
-            let advice = match limits.multicast_groups {
-                0 => format!("{device} cannot receive multicast at all; it can only send. Use another adapter."),
-                groups => format!(
-                    "{device} takes {groups} groups and {} QPs in each, over all programs. Lower --groups or --qps.",
-                    limits.qps_per_group
-                ),
-            };
-            Finding::error("attach_failed", error.to_string(), advice).into()
+            host::attach_failed(error, device, limits.multicast_groups, limits.qps_per_group).into()
         })
     }
 

@@ -9,7 +9,7 @@ mod trials;
 
 use std::time::Duration;
 
-use super::{Observer, Result, conclude, interrupt::Interrupt, station::Station};
+use super::{Draft, Observer, Result, conclude, interrupt::Interrupt, station::Station};
 use crate::report::{Report, Role};
 
 #[derive(Clone, Copy, Debug)]
@@ -30,14 +30,14 @@ pub async fn serve(
     observer: &dyn Observer,
     publish: &mut dyn FnMut(Report) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let mut report = Report::new(Role::Recv);
+    let mut report = Draft::new(Role::Recv);
     station.describe_in(&mut report);
     let opened: Result<_> = driver::Driver::open(&mut station, options, &mut interrupt, observer, &mut report).await;
     match opened {
         Ok(driver) => driver.serve(publish).await,
         Err(stop) => {
             conclude(&mut report, Err(stop))?;
-            publish(report)
+            publish(report.report)
         }
     }
 }

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use crate::{
-    model::{Finding, Standing},
+    diagnosis::peers,
+    model::Standing,
     protocol::{message::Ending, receiver::Outcome, wire::RunId},
-    report::{Congestion, Delivery, Outage, Receiver, ReceiverDetails, Report, Sent, units},
-    session::{Result, Stop, assess, seconds, station::Station},
+    report::{Congestion, Delivery, Outage, Receiver, ReceiverDetails, Sent},
+    session::{Draft, Result, assess, station::Station},
 };
 
 /// Fills the report, and says whether the sender ended the run early. `own_stop` is set when this end did.
-pub fn record(station: &Station, run: RunId, outcome: &Outcome, own_stop: bool, report: &mut Report) -> Result<()> {
+pub fn record(station: &Station, run: RunId, outcome: &Outcome, own_stop: bool, report: &mut Draft) -> Result<()> {
     let Outcome { terms, standing, totals, frozen, end, .. } = outcome;
     let (port, parameters, account) = (&station.local.port, &terms.parameters, &frozen.account);
     let details: ReceiverDetails = serde_json::from_str(&account.details).unwrap_or_default();
@@ -36,36 +37,16 @@ pub fn record(station: &Station, run: RunId, outcome: &Outcome, own_stop: bool, 
     }
 
     let sender = &terms.sender;
-    const ASK_SENDER: &str = "The sender's report has the details.";
-    let received = units::plural(Delivery::sum(&report.deliveries, |delivery| delivery.received), "message");
+    let received = Delivery::sum(&report.deliveries, |delivery| delivery.received);
     let mut result = Ok(());
     match ending {
-        Some(Ending::NotReady) => {
-            let message = format!("{sender} gave up waiting for the receivers that it wants");
-            result = Err(Stop::NotReady(Finding::error("sender_not_ready", message, ASK_SENDER)));
-        }
-        Some(Ending::GroupInUse) => {
-            let message = format!("{sender} stopped, because another program is using the group");
-            let advice = "Choose another group with -m, or give the sender --share-group.";
-            result = Err(Finding::error("group_in_use", message, advice).into());
-        }
-        Some(Ending::Interrupted | Ending::Failed) => {
-            let why = if ending == Some(Ending::Failed) { "an error" } else { "a signal" };
-            report.findings.push(Finding::error(
-                "sender_stopped",
-                format!("{sender} was stopped by {why}"),
-                ASK_SENDER,
-            ));
-        }
+        Some(Ending::NotReady) => result = Err(peers::sender_not_ready(sender)),
+        Some(Ending::GroupInUse) => result = Err(peers::sender_found_group_in_use(sender)),
+        Some(Ending::Interrupted) => report.findings.push(peers::sender_interrupted(sender)),
+        Some(Ending::Failed) => report.findings.push(peers::sender_failed(sender)),
         Some(Ending::Complete) | None if totals.is_some() || own_stop => {}
-        Some(Ending::Complete) | None => report.findings.push(Finding::error(
-            "sender_silent",
-            match ending {
-                Some(_) => format!("{sender} ended the run without this receiver, after {received}"),
-                None => format!("{sender} was silent for {}, after {received}", seconds(terms.max_silence)),
-            },
-            "Its process was killed, or a link went down. Its total never came, so the loss is unknown.",
-        )),
+        Some(Ending::Complete) => report.findings.push(peers::sender_ended_without_us(sender, received)),
+        None => report.findings.push(peers::sender_silent(sender, terms.max_silence, received)),
     }
     assess(report);
     result?;

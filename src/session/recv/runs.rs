@@ -5,17 +5,18 @@ use std::{sync::Arc, time::Duration};
 use super::{driver::Driver, results, trials::Trial};
 use crate::{
     datapath::now,
+    diagnosis::settle,
     fabric::congestion::{Reading, Scope},
-    model::{Finding, Incident, Peer, congestion::Snapshot},
+    model::{Incident, Peer, congestion::Snapshot},
     protocol::{
         message::{Progress, Sequel, Terms},
         receiver::{Frozen, Outcome},
         trial::Order,
         wire::RunId,
     },
-    report::{Interval, IntervalReceiver, Readiness, ReceiverDetails, Report, micros, timestamp, units},
+    report::{Interval, IntervalReceiver, Readiness, ReceiverDetails, Report, micros, timestamp},
     session::{
-        Result, Stop, conclude,
+        Draft, Result, Stop, conclude,
         membership::{Halt, Membership},
         snapshots::Snapshots,
     },
@@ -131,7 +132,7 @@ impl Driver<'_> {
         Ok(())
     }
 
-    pub(super) fn blank_report(&self) -> Report {
+    pub(super) fn blank_report(&self) -> Draft {
         let mut report = self.template.clone();
         report.port = Some(self.station.local.port.clone());
         if let Some(group) = &mut report.group {
@@ -152,14 +153,14 @@ impl Driver<'_> {
         let served = self.runs.remove(&run);
         if outcome.terms.settling {
             let trials = served.as_ref().and_then(|served| served.trial.as_ref()).map_or(0, |trial| trial.count);
-            let message = format!("took part in {} of {}", units::plural(trials, "trial"), outcome.terms.sender);
-            report.findings.push(Finding::info("trials_served", message, "The report of settle has the results."));
+            report.trials_served = Some(trials);
+            report.findings.push(settle::trials_served(trials, &outcome.terms.sender));
         }
         report.started_at = served.map_or_else(timestamp, |served| served.started_at);
         self.listeners.switchboard.set_echo_route(run, None);
         let recorded = results::record(self.station, run, outcome, own_stop.is_some(), &mut report);
         conclude(&mut report, own_stop.map_or(recorded, |stop| Err(stop.clone())))?;
-        Ok(report)
+        Ok(report.report)
     }
 
     pub(super) fn show_intervals(&mut self) {

@@ -78,7 +78,7 @@ impl Driver<'_> {
             Ok((trial.membership.insert(*membership).asked_at, now()))
         });
         trial.witness.joined(attached.map_err(|stop| match stop {
-            Stop::Fault(finding) => finding.message.chars().take(REASON_CHARS).collect(),
+            Stop::Found(finding) => finding.message.chars().take(REASON_CHARS).collect(),
             _ => String::new(),
         }));
         self.tell_state(run)

@@ -9,7 +9,11 @@ use super::{
 };
 use crate::{
     datapath::now,
-    model::{Finding, IncidentKind, Standing},
+    diagnosis::{
+        Finding,
+        peers::{self, version_mismatch},
+    },
+    model::{IncidentKind, Standing},
     protocol::{
         MAX_RECEIVERS,
         message::Message,
@@ -17,12 +21,10 @@ use crate::{
         trial::TrialState,
         wire::{Packet, RunId},
     },
-    report::gates,
     session::{
         Observer, Result, Stop,
         interrupt::Interrupt,
         membership::{self, Halt, Membership, PORT_CHECK_GAP, Upset},
-        other_version,
         sa_watch::SaWatch,
         station::Station,
         timer::{Ticker, Timer},
@@ -74,7 +76,7 @@ impl Driver<'_> {
                             self.sa.confirm(membership.first_route().gid(), port.gid, port.to_string());
                         }
                         Standing::Local => {
-                            let finding = gates::local_receiver(&port.to_string());
+                            let Some(finding) = peers::not_gated(port, member.standing) else { continue };
                             self.observer.note(&format!("{}. {}", finding.message, finding.advice));
                             self.findings.push(finding);
                         }
@@ -110,9 +112,9 @@ impl Driver<'_> {
                     }
                     message => self.machine.hear(time, from, message),
                 },
-                Packet::OtherVersion { version, .. } if !self.findings.contains(&other_version(version)) => {
-                    self.observer.note(&other_version(version).message);
-                    self.findings.push(other_version(version));
+                Packet::OtherVersion { version, .. } if !self.findings.contains(&version_mismatch(version)) => {
+                    self.observer.note(&version_mismatch(version).message);
+                    self.findings.push(version_mismatch(version));
                 }
                 _ => {}
             }

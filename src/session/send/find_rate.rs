@@ -2,17 +2,19 @@
 
 use super::{Invocation, Options};
 use crate::{
-    measure::rate_search::{RateSearch, SHORTFALL, Step, Trial},
-    model::{Finding, Standing},
+    diagnosis::{conclude, rate},
+    measure::rate_search::{RateSearch, Step, Trial},
+    model::Standing,
     protocol::message::Sequel,
-    report::{self, RateStep, Report, Verdict, summary::paced_rate},
+    report::{self, RateStep, Verdict},
+    session::Draft,
 };
 
 /// A confirmation lasts this many steps, so that buffers on the way hide less.
 const CONFIRMATION_STEPS: u64 = 3;
 
 impl Invocation<'_> {
-    pub async fn find_rate(&mut self, options: &Options, max_per_s: f64) -> anyhow::Result<Report> {
+    pub async fn find_rate(&mut self, options: &Options, max_per_s: f64) -> anyhow::Result<Draft> {
         let mut search = RateSearch::new(max_per_s);
         let mut steps = Vec::new();
         // A burst after a pause could overflow a shallow buffer, and fail a rate that the fabric takes.
@@ -27,15 +29,14 @@ impl Invocation<'_> {
             trial.parameters.duration_us =
                 options.parameters.duration_us.map(|step| step * if confirmation { CONFIRMATION_STEPS } else { 1 });
             let mut searching = false;
-            let review = |report: &Report| {
+            let review = |report: &Draft| {
                 let gated = || report.deliveries.iter().filter(|delivery| delivery.standing == Standing::Gated);
                 let sent = report.sent.as_ref().and_then(|sent| sent.messages_per_s);
                 let sent_per_s = sent.unwrap_or_default() / trial.parameters.streams() as f64;
                 let (lost, passed) =
                     (gated().filter_map(|delivery| delivery.lost).max(), report.verdict == Verdict::Pass);
                 steps.push(RateStep { asked_per_s, sent_per_s, lost: lost.unwrap_or_default(), passed, confirmation });
-                // A lower rate cures only loss.
-                let curable = report.errors().all(|finding| finding.code == "messages_lost");
+                let curable = rate::lower_may_pass(&report.findings);
                 let delivered_per_s = gated().filter_map(|delivery| delivery.messages_per_s).fold(sent_per_s, f64::min);
                 searching = curable
                     && matches!(
@@ -51,20 +52,12 @@ impl Invocation<'_> {
             }
             let found_per_s = if let Step::Found(rate) = search.step() { Some(rate) } else { None };
             if search.step() == Step::NothingPasses {
-                let advice =
-                    "The loss does not depend on the rate. Look for a bad link, or allow some with --max-loss.";
-                report.findings.insert(0, Finding::error("no_rate_passes", "no rate stayed within --max-loss", advice));
+                report.findings.insert(0, rate::none_passes());
             }
-            if let Some(found) = found_per_s.filter(|_| steps.iter().all(|step| step.passed)) {
-                let limit = if found < max_per_s * SHORTFALL {
-                    "the sender could go no faster"
-                } else {
-                    "--find-rate allows no more"
-                };
-                let message = format!("nothing was lost up to {}, and {limit}", paced_rate(&report, found));
-                report.findings.push(Finding::info("limit_not_reached", message, "The receivers may take more."));
-            }
-            report.rate_search = Some(report::RateSearch { max_per_s, found_per_s, steps });
+            let search = report::RateSearch { max_per_s, found_per_s, steps };
+            report.findings.extend(rate::limit_not_reached(&report.report, &search));
+            report.rate_search = Some(search);
+            conclude(&mut report.report, &report.findings);
             return Ok(report);
         }
     }

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use crate::{
     datapath::blast::DataQp,
-    model::{Finding, Parameters},
+    diagnosis::{Finding, host},
+    model::Parameters,
     protocol::{
         message::{Message, Probe, Purpose},
         wire::RunId,
     },
     rdma::{self, Destination, QueuePair, Shape},
     session::{
-        Result, Stop,
+        Result,
         control::{ControlPort, ControlQueues},
         membership::Membership,
         queues::{self, Share},
@@ -71,11 +72,7 @@ impl Queues {
             Ok((Self { control, data: data? }, more(share)?))
         });
         queues.map_err(|stop| match refused_flag {
-            true => Stop::from(Finding::error(
-                "no_loopback_unsupported",
-                format!("{} cannot block multicast loopback", station.local.port.device),
-                "Leave out -l. The sender never receives its own messages, with or without it.",
-            )),
+            true => host::cannot_block_loopback(&station.local.port.device).into(),
             false => stop,
         })
     }

@@ -13,7 +13,7 @@ use driver::Driver;
 use link::{Link, Queues};
 
 use super::{
-    Observer, Result, Stop, conclude,
+    Draft, Observer, Result, conclude,
     interrupt::Interrupt,
     membership::{self, PORT_CHECK_GAP},
     sa_watch::{SA_PATIENCE, SaWatch},
@@ -23,6 +23,7 @@ use super::{
 };
 use crate::{
     datapath::now,
+    diagnosis::Code,
     fabric::congestion::Scope,
     model::{Gates, Parameters, Ready, Standing},
     protocol::{
@@ -89,8 +90,8 @@ impl<'a> Invocation<'a> {
 
     /// Makes one run, with a fresh join. `review` sees the report before the receivers are released, and says what
     /// follows.
-    pub async fn run(&mut self, options: &Options, review: impl FnOnce(&Report) -> Sequel) -> anyhow::Result<Report> {
-        let mut report = Report::new(Role::Send);
+    pub async fn run(&mut self, options: &Options, review: impl FnOnce(&Draft) -> Sequel) -> anyhow::Result<Draft> {
+        let mut report = Draft::new(Role::Send);
         self.station.describe_in(&mut report);
         (report.parameters, report.gates) = (Some(options.parameters.clone()), Some(options.gates));
         let snapshots = &self.snapshots;
@@ -117,7 +118,7 @@ pub async fn open<'a>(
     observer: &'a dyn Observer,
     invocation: u32,
     options: &'a Options,
-    report: &mut Report,
+    report: &mut Draft,
 ) -> Result<Driver<'a>> {
     let parameters = &options.parameters;
     let queues =
@@ -179,18 +180,20 @@ pub async fn open<'a>(
 
 impl Driver<'_> {
     /// Tells the receivers how the run ended, and leaves the groups.
-    pub async fn finish(mut self, report: &Report, sequel: Sequel) {
+    pub async fn finish(mut self, report: &Draft, sequel: Sequel) {
         let ending = match report.verdict {
             Verdict::Pass | Verdict::Fail => Ending::Complete,
             Verdict::NotReady => Ending::NotReady,
             Verdict::Interrupted => Ending::Interrupted,
-            Verdict::Error if report.findings[0].code == results::GROUP_IN_USE => Ending::GroupInUse,
+            Verdict::Error if report.findings[0].code == Code::GroupInUse => Ending::GroupInUse,
             Verdict::Error => Ending::Failed,
         };
         self.machine.finish(now(), End { ending, sequel });
         // The report is final. A receiver that is not told ends by itself.
         let told = self.turn_until(|driver, _| (driver.machine.phase() == Phase::Done).then_some(())).await;
-        if let Err(membership::Halt::Stop(Stop::Interrupted)) = told {
+        if let Err(membership::Halt::Stop(stop)) = told
+            && stop.is_interrupt()
+        {
             self.interrupt.rearm();
         }
     }

@@ -5,8 +5,9 @@ use std::{collections::HashMap, time::Duration};
 use super::{driver::Driver, results};
 use crate::{
     datapath::{blast::Blast, now},
+    diagnosis::{Required, tree},
     fabric::tree::{
-        Tracer, gap_finding,
+        Tracer,
         unheard::{Unheard, trace_unheard},
     },
     measure::latency::Sampler,
@@ -17,9 +18,8 @@ use crate::{
     },
     report::{Congestion, Interval, IntervalReceiver, Path, Report, units},
     session::{
-        Required, Result, Stop, assess,
+        Draft, Result, assess,
         membership::{Halt, Upset},
-        seconds,
         snapshots::Snapshots,
         timer::Ticker,
         unblock,
@@ -50,7 +50,7 @@ impl Blasted {
 }
 
 /// Fills the report with as much as can be measured. The first reason to stop is the one returned.
-pub async fn measure(driver: &mut Driver<'_>, snapshots: &Snapshots, report: &mut Report) -> Result<()> {
+pub async fn measure(driver: &mut Driver<'_>, snapshots: &Snapshots, report: &mut Draft) -> Result<()> {
     let (asked_at, joined_at) = driver.join_times();
     let mut blasted = Blasted::default();
     let mut outcome = driver.await_readiness(joined_at, report).await;
@@ -64,7 +64,7 @@ pub async fn measure(driver: &mut Driver<'_>, snapshots: &Snapshots, report: &mu
         let port = driver.station.local.port.clone();
         report.congestion.extend(snapshot.await.map(|snapshot| Congestion { port, snapshot }));
     }
-    if !matches!(outcome, Err(Stop::Interrupted)) {
+    if !outcome.as_ref().is_err_and(|stop| stop.is_interrupt()) {
         outcome = outcome.and(driver.ask_fabric(report).await);
     }
     results::record(driver, (asked_at, joined_at), &blasted, report);
@@ -72,8 +72,8 @@ pub async fn measure(driver: &mut Driver<'_>, snapshots: &Snapshots, report: &mu
     outcome?;
     let required = driver.station.setup.required;
     required.check_sa(driver.sa.status())?;
-    required
-        .check_congestion(report, report.port.iter().chain(report.deliveries.iter().map(|delivery| &delivery.receiver)))
+    let receivers = report.deliveries.iter().map(|delivery| &delivery.receiver);
+    Ok(required.check_congestion(report, report.port.iter().chain(receivers))?)
 }
 
 impl Driver<'_> {
@@ -85,8 +85,8 @@ impl Driver<'_> {
                 return Some(Err(stop));
             }
             let settled = driver.sa.is_settled();
-            if let (true, Err(stop)) = (settled, required.check_sa(driver.sa.status())) {
-                return Some(Err(stop));
+            if let (true, Err(finding)) = (settled, required.check_sa(driver.sa.status())) {
+                return Some(Err(finding.into()));
             }
             if let Some(trouble) = driver.machine.trouble() {
                 return Some(Err(results::explain(driver, trouble, report)));
@@ -112,7 +112,7 @@ impl Driver<'_> {
             format!(
                 "waiting: {heard} of {} heard after {}",
                 units::plural(wanted as u64, "receiver"),
-                seconds(now() - since)
+                units::duration(now() - since)
             )
         });
     }
@@ -210,7 +210,7 @@ impl Driver<'_> {
     }
 
     /// Asks what must be asked while the receivers are still members, and must not be part of a measured time.
-    pub async fn ask_fabric(&mut self, report: &mut Report) -> Result<()> {
+    pub async fn ask_fabric(&mut self, report: &mut Draft) -> Result<()> {
         let Some(route) = self.joined.as_ref().map(|(_, membership)| membership.first_route()) else { return Ok(()) };
         let described = self.sa.describe(route.gid());
         let (local, keys, trace) = (self.station.local.clone(), self.station.setup.keys.clone(), self.options.trace);
@@ -244,7 +244,7 @@ impl Driver<'_> {
         for traced in paths {
             match traced {
                 Ok(path) => {
-                    report.findings.extend(gap_finding(&path.path, &path.receiver));
+                    report.findings.extend(tree::gap(&path.path, &path.receiver));
                     report.paths.push(path);
                 }
                 Err(finding) => report.findings.push(finding),
@@ -271,9 +271,9 @@ impl IntervalLines {
 
     fn show(&mut self, driver: &Driver, until: &mut Duration) {
         let sent = || driver.crew.sent() * u64::from(driver.options.parameters.groups);
-        driver
-            .observer
-            .progress(&|| format!("sending: {} in {}", units::plural(sent(), "message"), seconds(now() - self.began)));
+        driver.observer.progress(&|| {
+            format!("sending: {} in {}", units::plural(sent(), "message"), units::duration(now() - self.began))
+        });
         let Some(ticker) = &mut self.ticker else { return };
         if ticker.is_due(now()) {
             let receivers = driver.machine.roster().members().iter().map(|member| {

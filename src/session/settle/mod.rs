@@ -9,7 +9,7 @@ use switch_watch::SwitchWatch;
 use trial::Bench;
 
 use super::{
-    Observer, Result, Stop, conclude,
+    Draft, Observer, Result, conclude,
     interrupt::Interrupt,
     send::{self, driver::Driver, results},
     station::Station,
@@ -17,8 +17,9 @@ use super::{
 };
 use crate::{
     datapath::now,
+    diagnosis::settle,
     fabric::membership::Sa,
-    model::{Finding, GroupName, JoinOrder, Lid, LinkLayer, Standing},
+    model::{GroupName, JoinOrder, Lid, LinkLayer, Standing},
     protocol::{
         message::{Sequel, Total, Totals},
         sender::Trouble,
@@ -51,13 +52,13 @@ pub async fn run(
     mut interrupt: Interrupt,
     observer: &dyn Observer,
 ) -> anyhow::Result<Report> {
-    let mut report = Report::new(Role::Settle);
+    let mut report = Draft::new(Role::Settle);
     station.describe_in(&mut report);
     report.gates = Some(meeting.gates);
     let mut driver =
         match send::open(&mut station, &mut interrupt, observer, fastrand::u32(..), meeting, &mut report).await {
             Ok(driver) => driver,
-            Err(stop) => return conclude(&mut report, Err(stop)).map(|()| report),
+            Err(stop) => return conclude(&mut report, Err(stop)).map(|()| report.report),
         };
     let join = driver.join_times();
     let mut outcome = driver.await_readiness(join.1, &report).await;
@@ -72,10 +73,10 @@ pub async fn run(
     }
     results::record(&mut driver, join, &Default::default(), &mut report);
     report.deliveries.clear();
-    report.findings.extend(report.settle.iter().flat_map(|settle| settle.judge(&meeting.gates)));
+    report.findings.extend(report.report.settle.iter().flat_map(|trials| settle::judge(trials, &meeting.gates)));
     conclude(&mut report, outcome)?;
     driver.finish(&report, Sequel::None).await;
-    Ok(report)
+    Ok(report.report)
 }
 
 async fn make_trials(driver: &mut Driver<'_>, options: &Options, report: &mut Report) -> Result<()> {
@@ -115,12 +116,10 @@ async fn prepare<'a>(driver: &mut Driver<'_>, options: &'a Options) -> Result<Be
     let gated = driver.machine.roster().members().iter().filter(|member| member.standing == Standing::Gated);
     let receivers: Vec<_> = gated.map(|member| (member.id, member.identity.port.clone())).collect();
     if options.order == JoinOrder::Traffic && receivers.len() == 1 {
-        let message = "with one receiver, a group carries traffic to nobody before the last join";
-        driver.findings.push(Finding::warning("traffic_without_tree", message, "Start a second recv and give -r 2."));
+        driver.findings.push(settle::traffic_without_tree());
     }
     if driver.station.local.port.link_layer == LinkLayer::Ethernet {
-        let message = "RoCE has no SA, so that phase is absent";
-        driver.findings.push(Finding::info("sa_not_applicable", message, "Nothing."));
+        driver.findings.push(settle::no_sa_phase());
     }
     let mlid = driver.joined.as_ref().map_or(Lid(0), |(_, membership)| membership.first_route().lid());
     let switches = if options.watch_switches {
@@ -128,7 +127,7 @@ async fn prepare<'a>(driver: &mut Driver<'_>, options: &'a Options) -> Result<Be
         let opened = SwitchWatch::open(driver.station.clone(), mlid, ports);
         driver.meanwhile(opened).await.map_err(|halt| driver.stop_for(halt))?
     } else {
-        Err(Finding::info("switches_not_watched", "--no-switches was given, so that phase is absent", "Nothing."))
+        Err(settle::switches_not_watched())
     };
     let switches = switches.map_err(|finding| driver.findings.push(finding)).ok();
     Ok(Bench { options, receivers, asks_sa: driver.sa.status() == SaStatus::Confirmed, switches })
@@ -150,8 +149,7 @@ async fn fresh_group(
             return Ok(group);
         }
     }
-    let message = "every group of the trials' range already exists on this subnet";
-    Err(Finding::error(results::GROUP_IN_USE, message, "Choose another range with --first-group.").into())
+    Err(settle::no_fresh_group().into())
 }
 
 /// Stops the trials when a receiver has gone, or hears another program.
@@ -168,13 +166,5 @@ fn check_receivers(driver: &Driver, count: usize) -> Result<()> {
         .members()
         .iter()
         .find(|member| member.standing == Standing::Gated && !member.is_present());
-    let message = format!(
-        "{} left or fell silent during the trials",
-        gone.map_or(String::new(), |member| member.identity.port.to_string())
-    );
-    Err(Stop::Failed(Finding::error(
-        "receiver_gone",
-        message,
-        "Read its own report. This one holds the trials that were finished.",
-    )))
+    Err(settle::receiver_gone(gone.map(|member| &member.identity.port)).into())
 }

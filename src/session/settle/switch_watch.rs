@@ -14,9 +14,10 @@ use tokio::task::JoinHandle;
 
 use crate::{
     datapath::now,
+    diagnosis::Finding,
     fabric::tree::Tracer,
     model::{
-        Finding, Guid, Lid, Port,
+        Guid, Lid, Port,
         path::{Hop, Switch},
     },
     session::{station::Station, unblock},

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::{Options, switch_watch::SwitchWatch};
 use crate::{
     datapath::now,
-    model::{Finding, GroupName, JoinOrder, Port},
+    diagnosis::{Finding, settle},
+    model::{GroupName, JoinOrder, Port},
     protocol::{
         message::{Message, ReceiverId},
         prober::Prober,
@@ -198,7 +199,7 @@ impl Conductor<'_, '_> {
     async fn join_sender(&mut self) -> std::result::Result<(), Cut> {
         let (station, groups) = (self.driver.station.clone(), [self.group]);
         let membership = match self.during(Membership::join(&station, &groups, self.bench.options.send_only)).await? {
-            Err(Stop::Fault(finding)) => return Err(Cut::Refused(finding)),
+            Err(Stop::Found(finding)) => return Err(Cut::Refused(finding)),
             joined => joined?,
         };
         let group = Destination::new(&station.adapter, membership.first_route()).map_err(Stop::from)?;
@@ -220,12 +221,7 @@ impl Conductor<'_, '_> {
             .zip(&self.bench.receivers)
             .find_map(|(seat, (_, port))| Some((port, seat.join()?.as_ref().err()?)));
         if let Some((port, reason)) = refusal {
-            let message = format!("{port} could not join a trial's group: {reason}");
-            return Err(Cut::Refused(Finding::error(
-                "join_refused",
-                message,
-                "Run `mcast-probe doctor` on that host.",
-            )));
+            return Err(Cut::Refused(settle::receiver_refused(port, reason)));
         }
         in_time.then_some(()).ok_or(Cut::TimedOut)
     }

@@ -7,6 +7,7 @@ use maud::{Markup, html};
 
 use super::{chart, table};
 use crate::{
+    measure::median,
     model::printable,
     report::{
         formats::{
@@ -14,7 +15,6 @@ use crate::{
             tables::Table,
         },
         mesh::{Matrix, Mesh},
-        mesh_faults::rank_name,
         summary::shown,
         units,
     },
@@ -41,7 +41,7 @@ type Pair = (u64, usize, usize);
 
 pub fn render(mesh: &Mesh) -> Markup {
     let values = |matrix: &Matrix| matrix.iter().flatten().flatten().map(|&value| value as f64).collect::<Vec<_>>();
-    let typical = |matrix| figures::median(&mut values(matrix)).unwrap_or(0.0).max(1.0);
+    let typical = |matrix| median(&mut values(matrix)).unwrap_or(0.0).max(1.0);
     let (ready, rate) = (typical(&mesh.join_to_ready_us).max(mesh.probe_gap_us as f64), typical(&mesh.messages_per_s));
     let most_lost = values(&mesh.lost).into_iter().fold(0.0, f64::max);
     let maps = [
@@ -100,7 +100,7 @@ impl Map<'_> {
     /// The class and the tip of one square; nothing for a rank with itself.
     fn square(&self, mesh: &Mesh, rows: &Range<usize>, columns: &Range<usize>) -> Option<(&'static str, String)> {
         let pair =
-            |row: usize, column| format!("{} → {}", rank_name(mesh, mesh.senders[row]), rank_name(mesh, column as u32));
+            |row: usize, column| format!("{} → {}", mesh.rank_name(mesh.senders[row]), mesh.rank_name(column as u32));
         let unmeasured = rows.clone().find_map(|row| {
             let is_gap = |&column: &usize| {
                 column != mesh.senders[row] as usize && figures::cell(self.matrix, row, column).is_none()
@@ -159,7 +159,7 @@ fn lossy_pairs(mesh: &Mesh) -> Table {
     lossy.sort_by_key(|pair| std::cmp::Reverse(pair.0));
     let rows = lossy.iter().take(LISTED_PAIRS).map(|&(lost, row, column)| {
         let ready = shown(figures::cell(&mesh.join_to_ready_us, row, column), |time| units::time(time as f64));
-        [rank_name(mesh, mesh.senders[row]), rank_name(mesh, column as u32), units::count(lost), ready]
+        [mesh.rank_name(mesh.senders[row]), mesh.rank_name(column as u32), units::count(lost), ready]
     });
     let heading = ["From rank", "To rank", "Lost", "Ready in"];
     Table { hidden: lossy.len().saturating_sub(LISTED_PAIRS), ..Table::new(heading, rows) }

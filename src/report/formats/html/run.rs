@@ -28,7 +28,7 @@ const MAX_BUCKETS: u64 = 128;
 
 pub fn render(number: usize, report: &Report, open: bool) -> Markup {
     let mut receivers: Vec<_> = figures::gated_deliveries(report).collect();
-    receivers.sort_by_key(|rows| Reverse(summary::lost(rows)));
+    receivers.sort_by_key(|rows| Reverse(Delivery::lost(rows)));
     let passed = report.verdict == Verdict::Pass;
     html! {
         details open[open] {
@@ -119,7 +119,7 @@ fn loss(receivers: &[&[Delivery]]) -> Markup {
             let tip = format!("{} lost among numbers {from} to {}", units::count(count), to - 1.0);
             Mark { from: from / longest, to: to / longest, class, tip }
         });
-        let value = summary::lost(rows).map_or("unknown".into(), |lost| format!("{} lost", units::count(lost)));
+        let value = Delivery::lost(rows).map_or("unknown".into(), |lost| format!("{} lost", units::count(lost)));
         Strip { name: rows[0].receiver.to_string(), marks: marks.collect(), value }
     };
     let mut note = format!(

@@ -6,6 +6,7 @@ use maud::{Markup, html};
 
 use super::chart::{self, Axis, Line};
 use crate::{
+    measure::median,
     model::printable,
     report::{
         Report, Verdict,
@@ -44,7 +45,7 @@ fn points<'a>(runs: impl Iterator<Item = (f64, &'a Report)>) -> Points {
     let mut points = Points::new();
     for (x, report) in runs {
         for ((subject, metric), mut values) in figures::samples(report, &figures::by_port(report)) {
-            let point = figures::median(&mut values).map(|value| (x, value));
+            let point = median(&mut values).map(|value| (x, value));
             points.entry(metric).or_default().entry(subject).or_default().extend(point);
         }
     }
@@ -86,9 +87,8 @@ fn by_size(setups: &BTreeMap<Setup, Vec<(usize, &Report)>>) -> Markup {
     runs.sort_by_key(|report| size(report));
     let mut points = points(runs.iter().map(|&report| (f64::from(size(report)).log2(), report)));
     for line in points.values_mut().flat_map(BTreeMap::values_mut) {
-        let middle = |same: &[(f64, f64)]| {
-            Some((same[0].0, figures::median(&mut same.iter().map(|point| point.1).collect::<Vec<_>>())?))
-        };
+        let middle =
+            |same: &[(f64, f64)]| Some((same[0].0, median(&mut same.iter().map(|point| point.1).collect::<Vec<_>>())?));
         *line = line.chunk_by(|a, b| a.0 == b.0).filter_map(middle).collect();
     }
     let sizes: Vec<_> = runs.iter().map(|report| size(report)).collect::<BTreeSet<_>>().into_iter().collect();

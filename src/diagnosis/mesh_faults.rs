@@ -2,12 +2,15 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{
-    formats::figures::median,
-    mesh::{Mesh, Suspect},
-    units::{self, names},
+use super::{Code, Finding};
+use crate::{
+    measure::median,
+    model::Lid,
+    report::{
+        mesh::{Matrix, Mesh, Suspect},
+        units::{self, names},
+    },
 };
-use crate::model::{Finding, Lid};
 
 /// A suspect must account for this share of the faults, and is convincing if this share of its own pairs is faulty.
 const MOST: f64 = 0.9;
@@ -33,18 +36,18 @@ pub fn locate(mesh: &mut Mesh, faulty: &[Pair], sending: Duration) -> Vec<Findin
         let all: Vec<_> = suspects.iter().map(|suspect| suspect.describe(mesh)).collect();
         let message =
             format!("{share} failed, and they point at {}", names(all).replacen(", ", ", or ", suspects.len() - 1));
-        findings.insert(0, Finding::error(first.code(), message, first.advice()));
+        findings.insert(0, first.finding(message).fatal());
     } else if !faulty.is_empty() {
         let advice = "Look at what all pairs share: the spines, the SM, and a load that the receivers cannot take.";
         let message = format!("{share} failed, with no one sender, receiver, link or leaf switch in common");
-        findings.insert(0, Finding::error("faults_scattered", message, advice));
+        findings.insert(0, Code::FaultsScattered.finding(message, advice));
     } else if sending / if mesh.all_at_once { 1 } else { mesh.senders.len() as u32 } >= SHORTEST_TIMED_BLAST {
         let slow = best_fits(mesh, &measured, &slow_pairs(mesh)).into_iter().filter_map(Suspect::rank);
         suspects.extend(slow.map(|rank| Suspect::SlowLink { rank }));
         findings.extend(suspects.iter().map(|suspect| {
             let message =
                 format!("the pairs that ran at under half the usual rate point at {}", suspect.describe(mesh));
-            Finding::warning(suspect.code(), message, suspect.advice())
+            suspect.finding(message)
         }));
     }
     if suspects.is_empty() && faulty.is_empty() {
@@ -54,7 +57,7 @@ pub fn locate(mesh: &mut Mesh, faulty: &[Pair], sending: Duration) -> Vec<Findin
     findings
 }
 
-fn cells<'a>(mesh: &'a Mesh, matrix: &'a super::mesh::Matrix) -> impl Iterator<Item = (Pair, u64)> {
+fn cells<'a>(mesh: &'a Mesh, matrix: &'a Matrix) -> impl Iterator<Item = (Pair, u64)> {
     let row = |(&sender, row): (&'a u32, &'a Vec<Option<u64>>)| {
         (0..).zip(row).filter_map(move |(receiver, cell)| Some(((sender, receiver), (*cell)?)))
     };
@@ -72,11 +75,9 @@ fn narrow_links(mesh: &Mesh) -> (Vec<u32>, Vec<Finding>) {
     let rates = || mesh.ranks.iter().filter_map(|rank| Some((rank.rank, rank.link_rate_bits_per_s? as f64)));
     let usual = median(&mut rates().map(|(_, rate)| rate).collect::<Vec<_>>()).unwrap_or_default();
     let narrow: Vec<_> = rates().filter(|&(_, rate)| rate < usual).collect();
-    let finding = narrow.first().map(|&(rank, _)| {
-        let each = narrow.iter().map(|&(rank, rate)| format!("{} at {}", rank_name(mesh, rank), units::bit_rate(rate)));
-        let (each, suspect) = (names(each.collect()), Suspect::SlowLink { rank });
-        Finding::warning(suspect.code(), format!("most links are faster than that of {each}"), suspect.advice())
-    });
+    let each = narrow.iter().map(|&(rank, rate)| format!("{} at {}", mesh.rank_name(rank), units::bit_rate(rate)));
+    let message = format!("most links are faster than that of {}", names(each));
+    let finding = narrow.first().map(|&(rank, _)| Suspect::SlowLink { rank }.finding(message));
     (narrow.into_iter().map(|(rank, _)| rank).collect(), finding.into_iter().collect())
 }
 
@@ -122,11 +123,6 @@ fn count_by_suspect(mesh: &Mesh, pairs: &[Pair]) -> BTreeMap<Suspect, usize> {
     of_ranks.chain(of_leaves).filter(|&(_, count)| count > 0).collect()
 }
 
-pub fn rank_name(mesh: &Mesh, rank: u32) -> String {
-    let port = mesh.ranks.get(rank as usize).and_then(|rank| rank.port.as_ref());
-    format!("rank {rank} ({})", port.map_or("never heard", |port| &port.host))
-}
-
 impl Suspect {
     fn rank(self) -> Option<u32> {
         match self {
@@ -137,35 +133,26 @@ impl Suspect {
         }
     }
 
-    fn code(self) -> &'static str {
-        match self {
-            Self::Sender { .. } => "fault_at_sender",
-            Self::Receiver { .. } => "fault_at_receiver",
-            Self::Link { .. } => "fault_at_link",
-            Self::SlowLink { .. } => "slow_link",
-            Self::Leaf { .. } => "fault_at_leaf",
-        }
-    }
-
     fn describe(self, mesh: &Mesh) -> String {
         match self {
-            Self::Sender { rank } => format!("one sender, {}", rank_name(mesh, rank)),
-            Self::Receiver { rank } => format!("one receiver, {}", rank_name(mesh, rank)),
-            Self::Link { rank } => format!("one link, to and from {}", rank_name(mesh, rank)),
-            Self::SlowLink { rank } => format!("one slow link, that of {}", rank_name(mesh, rank)),
+            Self::Sender { rank } => format!("one sender, {}", mesh.rank_name(rank)),
+            Self::Receiver { rank } => format!("one receiver, {}", mesh.rank_name(rank)),
+            Self::Link { rank } => format!("one link, to and from {}", mesh.rank_name(rank)),
+            Self::SlowLink { rank } => format!("one slow link, that of {}", mesh.rank_name(rank)),
             Self::Leaf { lid } => format!("one leaf switch, LID {lid}"),
         }
     }
 
-    fn advice(self) -> &'static str {
+    fn finding(self, message: String) -> Finding {
+        let test = "Run `mcast-probe doctor` there, and test it alone with send and recv, with --snapshot switch.";
+        let cable = "Check its cable, and its width and speed with `ibstat` or `ethtool`.";
+        let spines = "Check that switch's links to the spines, and run `mcast-probe send --trace` across it.";
         match self {
-            Self::Sender { .. } | Self::Receiver { .. } | Self::Link { .. } => {
-                "Run `mcast-probe doctor` there, and test it alone with send and recv, with --snapshot switch."
-            }
-            Self::SlowLink { .. } => "Check its cable, and its width and speed with `ibstat` or `ethtool`.",
-            Self::Leaf { .. } => {
-                "Check that switch's links to the spines, and run `mcast-probe send --trace` across it."
-            }
+            Self::Sender { .. } => Code::FaultAtSender.finding(message, test),
+            Self::Receiver { .. } => Code::FaultAtReceiver.finding(message, test),
+            Self::Link { .. } => Code::FaultAtLink.finding(message, test),
+            Self::SlowLink { .. } => Code::SlowLink.finding(message, cable),
+            Self::Leaf { .. } => Code::FaultAtLeaf.finding(message, spines),
         }
     }
 }

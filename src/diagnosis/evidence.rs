@@ -1,9 +1,10 @@
 //! Where the snapshots say that lost messages went.
 
-use super::{SWITCH_PORT, catalog};
+use super::{Code, Finding};
 use crate::model::{
-    Finding, LinkLayer, Port,
-    congestion::{Irregularity, OWN_DROP_COUNTERS, Outcome, Readings, Snapshot, SwitchPort},
+    LinkLayer, Port,
+    congestion::{Irregularity, Outcome, Readings, SWITCH_PORT, Snapshot, SwitchPort},
+    counters,
 };
 
 /// The four ports on a delivery's way whose counters can be read.
@@ -18,7 +19,7 @@ enum Place {
 use Place::{Receiver, ReceiverSwitch, Sender, SenderSwitch};
 
 struct Rule {
-    code: &'static str,
+    code: Code,
     /// The counters that count at each place. A switch port's "receive" side faces its host's "send" side.
     watch: &'static [(Place, &'static [&'static str])],
     /// Completes "loss at <receiver> points to".
@@ -28,34 +29,41 @@ struct Rule {
 
 const RULES: &[Rule] = &[
     Rule {
-        code: "loss_at_switch_port",
-        watch: &[(ReceiverSwitch, catalog::SEND_DISCARDS), (SenderSwitch, &["port_rcv_switch_relay_errors"])],
+        code: Code::LossInReceiverQueue,
+        watch: &[(Receiver, counters::OWN_DROPS)],
+        cause: "the receiver's own queue",
+        advice: "These drops are the receiving host's, not the fabric's. Lower --rate, give the receiver a core of its \
+                 own, or raise its memlock limit so that its queue can be deeper.",
+    },
+    Rule {
+        code: Code::LossAtSwitchPort,
+        watch: &[(ReceiverSwitch, counters::SEND_DISCARDS), (SenderSwitch, &["port_rcv_switch_relay_errors"])],
         cause: "a switch port that dropped packets",
         advice: "A switch discards packets that wait too long behind a slow or stalled port, that exceed the next \
                  link's MTU, or that it cannot route. `perfquery -D LID PORT` splits the discards by reason. Try a \
                  lower --rate.",
     },
     Rule {
-        code: "loss_on_bad_link",
+        code: Code::LossOnBadLink,
         watch: &[
-            (Sender, catalog::LINK_FAULTS),
-            (SenderSwitch, catalog::LINK_FAULTS),
-            (SenderSwitch, catalog::DAMAGE),
-            (ReceiverSwitch, catalog::LINK_FAULTS),
-            (Receiver, catalog::LINK_FAULTS),
-            (Receiver, catalog::DAMAGE),
+            (Sender, counters::LINK_FAULTS),
+            (SenderSwitch, counters::LINK_FAULTS),
+            (SenderSwitch, counters::DAMAGE),
+            (ReceiverSwitch, counters::LINK_FAULTS),
+            (Receiver, counters::LINK_FAULTS),
+            (Receiver, counters::DAMAGE),
         ],
         cause: "a bad link",
         advice: "Reseat or replace the cable and transceivers on that port.",
     },
     Rule {
-        code: "loss_on_bad_link",
-        watch: &[(Receiver, catalog::EARLIER_DAMAGE)],
+        code: Code::LossOnBadLink,
+        watch: &[(Receiver, counters::EARLIER_DAMAGE)],
         cause: "a bad link before the last switch",
         advice: "Find the link with `ibqueryerrors`.",
     },
     Rule {
-        code: "loss_by_partition_filter",
+        code: Code::LossByPartitionFilter,
         watch: &[
             (Sender, &["port_xmit_constraint_errors"]),
             (SenderSwitch, &["port_rcv_constraint_errors"]),
@@ -66,14 +74,14 @@ const RULES: &[Rule] = &[
         advice: "Compare the ports' P_Key tables with `smpquery pkeys`. Two limited members cannot talk.",
     },
     Rule {
-        code: "loss_at_adapter",
-        watch: &[(Sender, catalog::SEND_DISCARDS), (Receiver, catalog::RECEIVE_DISCARDS)],
+        code: Code::LossAtAdapter,
+        watch: &[(Sender, counters::SEND_DISCARDS), (Receiver, counters::RECEIVE_DISCARDS)],
         cause: "an adapter that discarded packets",
         advice: "See that host's `dmesg` and `ethtool -S`, and check that every port on the way has the same MTU.",
     },
     Rule {
-        code: "loss_with_congestion",
-        watch: &[(Receiver, catalog::MARKS_RECEIVED), (Sender, catalog::NOTIFICATIONS)],
+        code: Code::LossWithCongestion,
+        watch: &[(Receiver, counters::MARKS_RECEIVED), (Sender, counters::NOTIFICATIONS)],
         cause: "congestion",
         advice: "A switch on the way was marking packets, and may have dropped others. Lower --rate, or check \
                  priority flow control for this traffic class.",
@@ -99,7 +107,10 @@ impl Site<'_> {
     }
 }
 
-fn sites<'a>((port, snapshot): (&Port, Option<&'a Snapshot>), own: Place, facing: Place) -> Vec<Site<'a>> {
+/// One end of a delivery, with its snapshot if one was taken.
+type End<'a> = (&'a Port, Option<&'a Snapshot>);
+
+fn sites<'a>((port, snapshot): End<'a>, own: Place, facing: Place) -> Vec<Site<'a>> {
     let Some(snapshot) = snapshot else { return Vec::new() };
     let switch =
         |at: &'a SwitchPort| Site { place: facing, name: format!("{at}, which faces {port}"), readings: &at.readings };
@@ -115,34 +126,21 @@ fn rises(sites: &[Site], watch: &[(Place, &[&str])]) -> Option<String> {
 }
 
 /// For a receiver that lost messages: where the evidence points, or that there is none. Never empty.
-pub fn evidence(
-    sender: (&Port, Option<&Snapshot>),
-    receiver: (&Port, Option<&Snapshot>),
-    receiver_queue_ran_dry: bool,
-) -> Vec<Finding> {
+pub fn of_loss(sender: End, receiver: End, queue_ran_low: bool) -> Vec<Finding> {
     let mut all = sites(sender, Sender, SenderSwitch);
     all.extend(sites(receiver, Receiver, ReceiverSwitch));
-    let points_to = |code, cause: &str, seen: &str, advice| {
-        Finding::warning(code, format!("loss at {} points to {cause}: {seen}", receiver.0), advice)
+    let by_rule = |rule: &Rule| {
+        let message = format!("loss at {} points to {}: {}", receiver.0, rule.cause, rises(&all, rule.watch)?);
+        Some(rule.code.finding(message, rule.advice))
     };
-
-    let counted = rises(&all, &[(Receiver, &OWN_DROP_COUNTERS)]);
-    // An adapter that counts such drops, and counted none, clears a queue that ran low.
-    let uncounted = receiver_queue_ran_dry && receiver.1.and_then(Snapshot::own_drops).is_none();
-    let own = counted.or_else(|| uncounted.then(|| "it ran out of posted receives".into())).map(|seen| {
-        let advice = "These drops are the receiving host's, not the fabric's. Lower --rate, give the receiver a core \
-                      of its own, or raise its memlock limit so that its queue can be deeper.";
-        points_to("loss_in_receiver_queue", "the receiver's own queue", &seen, advice)
-    });
-    let by_rule = |rule: &Rule| Some(points_to(rule.code, rule.cause, &rises(&all, rule.watch)?, rule.advice));
-    let mut findings: Vec<_> = own.into_iter().chain(RULES.iter().filter_map(by_rule)).collect();
-    if findings.is_empty() {
-        findings.push(no_evidence(&all, receiver.0));
-    }
+    let mut findings: Vec<_> = RULES.iter().filter_map(by_rule).collect();
+    let unexplained = findings.is_empty().then(|| no_evidence(&all, receiver.0));
+    let is_counted = findings.first().is_some_and(|finding| finding.code == Code::LossInReceiverQueue);
+    findings.extend(possible_overflow(receiver).filter(|_| queue_ran_low && !is_counted));
+    findings.extend(unexplained);
     findings.extend(all.iter().filter_map(logged_congestion));
     findings.extend(rises(&all, &[(Sender, &["port_xmit_wait"]), (ReceiverSwitch, &["port_xmit_wait"])]).map(|seen| {
-        Finding::info(
-            "back_pressure",
+        Code::BackPressure.finding(
             format!("packets for {} waited for the next port to take them: {seen}", receiver.0),
             "Waiting loses nothing by itself, but a switch discards a packet that waits too long.",
         )
@@ -150,11 +148,24 @@ pub fn evidence(
     findings
 }
 
+/// The queue's low-water mark is only a bound, and reaches 0 without an overflow too. So it is no cause, and a driver
+/// that counts overflows overrules it.
+fn possible_overflow((receiver, snapshot): End) -> Option<Finding> {
+    let unknown = match snapshot {
+        Some(snapshot) if snapshot.own_drops().is_some() => return None,
+        Some(snapshot) if snapshot.status == Outcome::Read => "this driver has no counter to tell",
+        _ => "no counter was read that could tell",
+    };
+    let message = format!("the receiver's own queue at {receiver} ran low and may have overflowed, but {unknown}");
+    let advice = "To rule it out, lower --rate, give the receiver a core of its own, or deepen its queue with \
+        --queue-depth and a higher memlock limit.";
+    Some(Code::LossInReceiverQueue.finding(message, advice))
+}
+
 fn logged_congestion(site: &Site) -> Option<Finding> {
     let log = site.readings.log.as_ref().filter(|log| log.events > 0)?;
     let ports = log.ports.as_ref().map(|ports| format!(", on ports {ports:?}")).unwrap_or_default();
-    Some(Finding::info(
-        "congestion_logged",
+    Some(Code::CongestionLogged.finding(
         format!("the congestion log read for {} holds {} events{ports}", site.name, log.events),
         "The log covers the time since it was last read, so the events may be older than this run.",
     ))
@@ -189,7 +200,7 @@ fn no_evidence(sites: &[Site], receiver: &Port) -> Finding {
         LinkLayer::Infiniband => "Run both sides with --snapshot switch to read the switch ports too.",
     };
     let clear = if stuck { " Clear stuck counters with `perfquery -R`." } else { "" };
-    Finding::info("loss_unexplained", message, format!("{advice}{clear}"))
+    Code::LossUnexplained.finding(message, format!("{advice}{clear}"))
 }
 
 /// What a snapshot lacks that its user could do something about. What a port does not support is no finding.
@@ -213,5 +224,5 @@ pub fn unread(port: &Port, snapshot: &Snapshot) -> Option<Finding> {
              control is off, which is usual, or when --cckey is missing or wrong; it was not asked a second time."
         }
     };
-    (!gaps.is_empty()).then(|| Finding::info("congestion_unread", format!("not read: {}", gaps.join("; ")), advice))
+    (!gaps.is_empty()).then(|| Code::CongestionUnread.finding(format!("not read: {}", gaps.join("; ")), advice))
 }

@@ -1,21 +1,13 @@
-//! Why an InfiniBand join failed. The kernel reports every refusal as EINVAL and drops the SA's own status, so the
+//! Why a join failed. On InfiniBand the kernel reports every refusal as EINVAL and drops the SA's own status, so the
 //! reason is worked out from the port and from what the SA says of the group.
 
 use std::{io, net::IpAddr};
 
-use super::{
-    Keys,
-    membership::{GroupRecord, Sa, SaError},
-};
-use crate::{
-    mad::{
-        Patience, Status,
-        smp::{self, PortInfo, Route},
-        umad,
-    },
-    model::{Finding, Gid, Lid, LocalPort, PKey, PortSpace, QKey, Severity},
-};
+use super::{Code, Finding, sa::SaError};
+use crate::model::{Gid, GroupName, GroupRecord, Lid, LocalPort, PKey, PortSpace, QKey, Status};
 
+/// The kernel's internal ENOTSUPP, which has no name in libc.
+const NOT_SUPPORTED: i32 = 524;
 /// The Q_Key of RDMA-CM's UDP port space.
 const UDP_QKEY: QKey = QKey(0x0123_4567);
 const FULL_MEMBER: u16 = 0x8000;
@@ -28,8 +20,7 @@ const SA_ASSIGNED: u16 = 0xa01b;
 
 #[derive(Clone, Copy, Debug)]
 pub struct JoinRequest {
-    pub address: Option<IpAddr>,
-    pub mgid: Option<Gid>,
+    pub group: GroupName,
     pub port_space: PortSpace,
     pub send_only: bool,
 }
@@ -38,13 +29,13 @@ impl JoinRequest {
     /// The MGID that the kernel asks for (`cma_set_mgid`), in the usual link-local scope. `None` lets the SA choose.
     fn mgid(&self, pkey: PKey) -> Option<Gid> {
         let udp = self.port_space == PortSpace::Udp;
-        let mgid = match (self.mgid, self.address) {
-            (Some(mgid), _) => mgid,
-            (None, Some(IpAddr::V6(v6))) if v6.to_bits() >> 96 & 0xfff0_ffff == 0xff10_a01b => Gid(v6),
-            (None, Some(IpAddr::V6(v6))) if !v6.is_unspecified() => {
+        let mgid = match self.group {
+            GroupName::Mgid(mgid) => mgid,
+            GroupName::Address(IpAddr::V6(v6)) if v6.to_bits() >> 96 & 0xfff0_ffff == 0xff10_a01b => Gid(v6),
+            GroupName::Address(IpAddr::V6(v6)) if !v6.is_unspecified() => {
                 mapped(if udp { UDP_V6 } else { IPOIB_V6 }, pkey, v6.to_bits() & ((1 << 80) - 1))
             }
-            (None, Some(IpAddr::V4(v4))) if !v4.is_unspecified() => {
+            GroupName::Address(IpAddr::V4(v4)) if !v4.is_unspecified() => {
                 mapped(if udp { UDP_V4 } else { IPOIB_V4 }, pkey, (v4.to_bits() & 0x0fff_ffff).into())
             }
             _ => return None,
@@ -62,41 +53,11 @@ pub fn broadcast_mgid(pkey: PKey) -> Gid {
     mapped(IPOIB_V4, pkey, 0xffff_ffff)
 }
 
-/// Explains a failed join on InfiniBand. `errno` is positive, from the call or from its MULTICAST_ERROR event.
-pub fn refused_join(local: &LocalPort, keys: &Keys, request: &JoinRequest, errno: i32) -> Finding {
-    let join = FailedJoin { local, request, errno };
-    let state = umad::describe(Some(&local.port.device), local.port.port).ok();
-    if state.map_or(local.sm_lid, |state| state.sm_lid).is_none() {
-        return as_error(SaError::NoSubnetManager.finding());
-    }
-    let named = request.mgid(local.pkey).and_then(partition_named_in);
-    if let Some(finding) = [local.pkey].into_iter().chain(named).find_map(|pkey| missing_partition(local, pkey)) {
-        return finding;
-    }
-    match Sa::open(local, keys) {
-        Ok(mut sa) => join.ask(&mut sa).unwrap_or_else(|error| match error {
-            SaError::Silent(lid) => as_error(silent_sa(&mut sa, keys, lid)),
-            error => join.guess(&error),
-        }),
-        Err(error) => join.guess(&error),
-    }
-}
-
-/// The finding for an InfiniBand port that is known not to hold `pkey`.
-pub fn missing_partition(local: &LocalPort, pkey: PKey) -> Option<Finding> {
-    let state = local.port.lid.and_then(|_| umad::describe(Some(&local.port.device), local.port.port).ok())?;
-    state.pkey_index(pkey).is_none().then(|| outside_partition(local, pkey, &state.pkeys))
-}
-
-/// Tells an SA that does not answer from one that has gone. A port keeps the LID of an SM that has gone, but that
-/// SM's own port stops advertising it.
-pub fn silent_sa(sa: &mut Sa, keys: &Keys, lid: Lid) -> Finding {
-    let port_info = smp::get(sa.client(), Route::Lid(lid), (smp::PORT_INFO, 0), keys.m, Patience::new(1, 300));
-    if port_info.is_ok_and(|data| !PortInfo::decode(&data).has_sm) {
-        let message = format!("no subnet manager runs at LID {lid} any more, and none has taken over");
-        return Finding { message, ..SaError::NoSubnetManager.finding() };
-    }
-    SaError::Silent(lid).finding()
+/// The questions that tell one refusal from another. They are asked only as needed, since the last changes the SA.
+pub trait AskSa {
+    fn group(&mut self, mgid: Gid) -> Result<Option<GroupRecord>, SaError>;
+    fn takes_send_only_members(&mut self) -> Result<bool, SaError>;
+    fn try_creating_a_group(&mut self, pkey: PKey) -> Result<(), SaError>;
 }
 
 /// The partition in an MGID that was mapped from an IP address.
@@ -105,18 +66,13 @@ fn partition_named_in(mgid: Gid) -> Option<PKey> {
     ([IPOIB_V4, IPOIB_V6, UDP_V4, UDP_V6].contains(&signature) && pkey & !FULL_MEMBER != 0).then_some(PKey(pkey))
 }
 
-fn as_error(finding: Finding) -> Finding {
-    Finding { severity: Severity::Error, ..finding }
-}
-
 fn gigabits(bits_per_s: u64) -> String {
     format!("{} Gb/s", bits_per_s as f64 / 1e9)
 }
 
-fn outside_partition(local: &LocalPort, pkey: PKey, table: &[PKey]) -> Finding {
+pub fn outside_partition(local: &LocalPort, pkey: PKey, table: &[PKey]) -> Finding {
     let held: Vec<_> = table.iter().filter(|key| key.0 & !FULL_MEMBER != 0).map(PKey::to_string).collect();
-    Finding::error(
-        "port_outside_partition",
+    Code::PortOutsidePartition.finding(
         format!("{} is not in the group's partition {pkey}; its P_Keys are: {}", local.port, held.join(", ")),
         format!(
             "Add port GUID {} to that partition in the subnet manager's partitions file, or bind (-b) to the IPoIB \
@@ -126,20 +82,40 @@ fn outside_partition(local: &LocalPort, pkey: PKey, table: &[PKey]) -> Finding {
     )
 }
 
-struct FailedJoin<'a> {
-    local: &'a LocalPort,
-    request: &'a JoinRequest,
-    errno: i32,
+pub struct FailedJoin<'a> {
+    pub local: &'a LocalPort,
+    pub request: JoinRequest,
+    /// Positive, from the call or from its MULTICAST_ERROR event.
+    pub errno: i32,
 }
 
 impl FailedJoin<'_> {
-    fn ask(&self, sa: &mut Sa) -> Result<Finding, SaError> {
+    pub fn on_roce(&self) -> Finding {
+        let (group, use_ipv4) = (self.request.group, "Use an IPv4 group, such as -m 239.255.77.77.");
+        if group.is_wildcard() {
+            Code::GroupNotSupported.finding("only InfiniBand's SA can choose a group, and this port is RoCE", use_ipv4)
+        } else if self.errno == NOT_SUPPORTED {
+            let message = format!("Linux joins only IPv4 groups on RoCE v2, not the IPv6 group or MGID {group}");
+            Code::GroupNotSupported.finding(message, use_ipv4)
+        } else {
+            let (interface, error) = (&self.local.port.interface, io::Error::from_raw_os_error(self.errno));
+            let advice = "Check that the interface is up and has an IPv4 address, and run `mcast-probe doctor`.";
+            Code::JoinRefused.finding(format!("the kernel refused to join {group} on {interface}: {error}"), advice)
+        }
+    }
+
+    /// The partitions that the port must be in.
+    pub fn partitions(&self) -> impl Iterator<Item = PKey> {
+        [self.local.pkey].into_iter().chain(self.request.mgid(self.local.pkey).and_then(partition_named_in))
+    }
+
+    /// On InfiniBand, for a port that has an SM and is in those partitions.
+    pub fn explain(&self, sa: &mut impl AskSa) -> Result<Finding, SaError> {
         let broadcast = sa.group(broadcast_mgid(self.local.pkey))?;
         match self.errno {
             libc::EADDRNOTAVAIL => Ok(self.without_ipoib(broadcast)),
             libc::EINVAL => self.refusal(sa, broadcast),
-            libc::ETIMEDOUT => Ok(Finding::error(
-                "sa_silent",
+            libc::ETIMEDOUT => Ok(Code::SaSilent.finding(
                 "the SA did not answer the join, although it answers now",
                 "Try again. If it recurs, the subnet manager is overloaded or management packets are being lost: read \
                  its log.",
@@ -148,7 +124,7 @@ impl FailedJoin<'_> {
         }
     }
 
-    fn refusal(&self, sa: &mut Sa, broadcast: Option<GroupRecord>) -> Result<Finding, SaError> {
+    fn refusal(&self, sa: &mut impl AskSa, broadcast: Option<GroupRecord>) -> Result<Finding, SaError> {
         let mgid = self.request.mgid(self.local.pkey);
         let group = mgid.map(|mgid| sa.group(mgid)).transpose()?.flatten();
         // A new group in the IPoIB port space takes the broadcast group's MTU and rate.
@@ -160,8 +136,7 @@ impl FailedJoin<'_> {
             return Ok(finding);
         }
         if self.request.send_only && !sa.takes_send_only_members()? {
-            return Ok(Finding::error(
-                "send_only_unsupported",
+            return Ok(Code::SendOnlyUnsupported.finding(
                 "the subnet manager does not support send-only full members",
                 "Leave out --send-only, or upgrade the subnet manager.",
             ));
@@ -171,8 +146,7 @@ impl FailedJoin<'_> {
         {
             return Ok(finding);
         }
-        Ok(Finding::error(
-            "join_refused",
+        Ok(Code::JoinRefused.finding(
             "the SA refused the join, although the port meets all that it can see of the group",
             "The group may exist in a partition that this port is not in, which hides it; another process on this \
              port may have joined it with other parameters; or the SA was busy. The subnet manager's log gives the \
@@ -180,18 +154,16 @@ impl FailedJoin<'_> {
         ))
     }
 
-    fn cannot_create(&self, sa: &mut Sa, mgid: Option<Gid>) -> Result<Option<Finding>, SaError> {
+    fn cannot_create(&self, sa: &mut impl AskSa, mgid: Option<Gid>) -> Result<Option<Finding>, SaError> {
         if let Some(mgid) = mgid.filter(|mgid| mgid.0.segments()[..2] == [0xff12, SA_ASSIGNED]) {
-            return Ok(Some(Finding::error(
-                "group_gone",
+            return Ok(Some(Code::GroupGone.finding(
                 format!("group {mgid} does not exist, and only the SA may create an MGID that starts ff12:a01b"),
                 "Such a group lasts only while it has a member. Start the side that uses -m 0.0.0.0 first, and give \
                  this side the MGID that it prints.",
             )));
         }
         match sa.try_creating_a_group(self.local.pkey) {
-            Err(SaError::Refused(Status::SA_NO_RESOURCES)) => Ok(Some(Finding::error(
-                "no_mlid_left",
+            Err(SaError::Refused(Status::SA_NO_RESOURCES)) => Ok(Some(Code::NoMlidLeft.finding(
                 "the SA cannot create a group: every multicast LID that the switches can hold is in use",
                 "List the groups with `saquery -g` and end those not needed, or use one that exists. IPv6 takes a \
                  group for each host, unless OpenSM has `consolidate_ipv6_snm_req TRUE`.",
@@ -216,11 +188,10 @@ impl FailedJoin<'_> {
                 "group {mgid} has an MTU of {} bytes, but {port} carries only {}",
                 group.mtu_bytes, self.local.mtu_bytes
             );
-            return Some(Finding::error("port_mtu_too_small", message, remedy("MTU")));
+            return Some(Code::PortMtuTooSmall.finding(message, remedy("MTU")));
         }
         let (have, need) = self.local.rate_bits_per_s.zip(group.rate_bits_per_s).filter(|(have, need)| have < need)?;
-        Some(Finding::error(
-            "port_slower_than_group",
+        Some(Code::PortSlowerThanGroup.finding(
             format!("group {mgid} runs at {}, but {port} runs at only {}", gigabits(need), gigabits(have)),
             format!("Check with `ibstat` that the link came up at its full width and speed. {}", remedy("rate")),
         ))
@@ -245,8 +216,7 @@ impl FailedJoin<'_> {
             .map(|(name, has, asked)| format!("{name} {has} where this join asks for {asked}"))
             .collect();
         (!differences.is_empty()).then(|| {
-            Finding::error(
-                "group_parameters_differ",
+            Code::GroupParametersDiffer.finding(
                 format!("group {} exists with {}", group.mgid, differences.join(", and ")),
                 "Use the port space (-p) and the partition's interface (-b) of the group's other members, or another \
                  group (-m).",
@@ -258,8 +228,7 @@ impl FailedJoin<'_> {
     fn without_ipoib(&self, broadcast: Option<GroupRecord>) -> Finding {
         let (pkey, interface) = (self.local.pkey, &self.local.port.interface);
         let Some(broadcast) = broadcast else {
-            return Finding::error(
-                "no_broadcast_group",
+            return Code::NoBroadcastGroup.finding(
                 format!(
                     "partition {pkey} has no IPoIB broadcast group ({}), which every join starts from",
                     broadcast_mgid(pkey)
@@ -269,8 +238,7 @@ impl FailedJoin<'_> {
         };
         self.beyond_port(&broadcast).map_or_else(
             || {
-                Finding::error(
-                    "ipoib_not_joined",
+                Code::IpoibNotJoined.finding(
                     format!("{interface} has not joined the IPoIB broadcast group, which every join starts from"),
                     format!("Run `ip link set {interface} up`, wait for its carrier, and see `dmesg` if none comes."),
                 )
@@ -286,17 +254,15 @@ impl FailedJoin<'_> {
     }
 
     /// What the errno alone allows, when the SA cannot be asked.
-    fn guess(&self, why: &SaError) -> Finding {
+    pub fn guess(&self, why: &SaError) -> Finding {
         let unchecked = format!("The cause could not be narrowed down: {why}. {}", why.finding().advice);
         match self.errno {
-            libc::EINVAL => Finding::error(
-                "join_refused",
+            libc::EINVAL => Code::JoinRefused.finding(
                 "the SA refused the join. The likely causes: this port is slower than the group; its MTU is smaller \
                  than the group's; the group is in another partition or has another Q_Key; no multicast LID is left",
                 format!("Compare `ibstat` with `saquery -g`, or read the subnet manager's log. {unchecked}"),
             ),
-            libc::EADDRNOTAVAIL => Finding::error(
-                "ipoib_not_joined",
+            libc::EADDRNOTAVAIL => Code::IpoibNotJoined.finding(
                 format!(
                     "{} has not joined the IPoIB broadcast group, which every join starts from. The likely causes: \
                      the interface is down; the partition has no broadcast group; this port is slower than that \
@@ -305,7 +271,7 @@ impl FailedJoin<'_> {
                 ),
                 format!("See `ip link` and `dmesg`. {unchecked}"),
             ),
-            libc::ETIMEDOUT => as_error(SaError::Silent(self.local.sm_lid.unwrap_or(Lid(0))).finding()),
+            libc::ETIMEDOUT => SaError::Silent(self.local.sm_lid.unwrap_or(Lid(0))).finding(),
             _ => self.other_failure(),
         }
     }
@@ -314,15 +280,13 @@ impl FailedJoin<'_> {
         match self.errno {
             libc::EAGAIN => Finding {
                 message: "the kernel has no address for the subnet manager at the moment".into(),
-                ..as_error(SaError::NoSubnetManager.finding())
+                ..SaError::NoSubnetManager.finding()
             },
-            libc::ENETRESET => Finding::error(
-                "membership_reset",
+            libc::ENETRESET => Code::MembershipReset.finding(
                 "the membership was reset: the port went down, its LID or P_Keys changed, or an SM took over",
                 "Try again once `ibstat` shows the port active.",
             ),
-            errno => Finding::error(
-                "join_failed",
+            errno => Code::JoinFailed.finding(
                 format!("the join failed: {}", io::Error::from_raw_os_error(errno)),
                 "Run `mcast-probe doctor`, and see `dmesg`.",
             ),
@@ -344,7 +308,8 @@ mod tests {
             ("ff12:a01b:fe80::9", PortSpace::Udp, Some("ff12:a01b:fe80::9")),
             ("0.0.0.0", PortSpace::Udp, None),
         ] {
-            let request = JoinRequest { address: address.parse().ok(), mgid: None, port_space, send_only: false };
+            let request =
+                JoinRequest { group: GroupName::Address(address.parse().unwrap()), port_space, send_only: false };
             assert_eq!(request.mgid(PKey(1)).map(|mgid| mgid.to_string()).as_deref(), mgid);
         }
     }

@@ -1,13 +1,14 @@
-//! Why the subnet administrator (SA) gave no answer, and what to do about it.
+//! Why the subnet administrator (SA) gave no answer, and what its answers show.
 
 use std::io;
 
+use super::{Code, Finding};
 use crate::{
-    mad::{MadError, Status},
-    model::{Finding, Lid},
+    model::{Gid, Group, Lid, LocalPort, Status},
+    report::units,
 };
 
-pub const UMAD_ADVICE: &str = "The nodes /dev/infiniband/umad* are root-only by default, and a container must be given \
+const UMAD_ADVICE: &str = "The nodes /dev/infiniband/umad* are root-only by default, and a container must be given \
     them. Run as root, or put the udev rule KERNEL==\"umad*\", GROUP=\"rdma\", MODE=\"0660\" in \
     /etc/udev/rules.d/70-umad.rules, join that group and run `udevadm trigger -s infiniband_mad`. The risk: its members \
     can then send any management packet, and so reconfigure or disable ports and switches that no M_Key protects.";
@@ -43,17 +44,6 @@ impl SaError {
         if error.kind() == io::ErrorKind::PermissionDenied { Self::NoAccess } else { Self::NoDevice(error) }
     }
 
-    pub(super) fn from_exchange(error: MadError, sa: Lid) -> Self {
-        match error {
-            MadError::TimedOut => Self::Silent(sa),
-            MadError::Status(Status::BUSY) => Self::Busy,
-            MadError::Status(status) => Self::Refused(status),
-            MadError::Truncated => Self::Truncated,
-            MadError::Malformed(reason) => Self::Malformed(reason),
-            MadError::Io(error) => Self::from_io(error),
-        }
-    }
-
     /// Whether the same question may be answered a little later.
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Silent(_) | Self::Busy | Self::NoSubnetManager | Self::Refused(Status::SA_NO_RESOURCES))
@@ -61,37 +51,70 @@ impl SaError {
 
     pub fn finding(&self) -> Finding {
         let (code, advice) = match self {
-            Self::NotInfiniband => ("sa_not_applicable", "Nothing: on RoCE only the handshake shows readiness."),
-            Self::NoAccess => ("umad_no_access", UMAD_ADVICE),
+            Self::NotInfiniband => (Code::SaNotApplicable, "Nothing: on RoCE only the handshake shows readiness."),
+            Self::NoAccess => (Code::UmadNoAccess, UMAD_ADVICE),
             Self::NoDevice(_) => (
-                "umad_unavailable",
+                Code::UmadUnavailable,
                 "Load the driver with `modprobe ib_umad`. A container also needs /dev/infiniband/umad* and \
                  /sys/class/infiniband_mad.",
             ),
             Self::NoSubnetManager => (
-                "no_subnet_manager",
+                Code::NoSubnetManager,
                 "Check the cable, and start a subnet manager: `systemctl start opensm` on one host, or the one in a \
                  managed switch. `sminfo` shows whether there is one.",
             ),
             Self::Silent(_) | Self::Busy => (
-                if matches!(self, Self::Busy) { "sa_busy" } else { "sa_silent" },
+                if matches!(self, Self::Busy) { Code::SaBusy } else { Code::SaSilent },
                 "Check the subnet manager with `sminfo` and read its log. OpenSM does not answer during its first \
                  sweep, when it is not the master, or when it is overloaded.",
             ),
             Self::WrongKey => (
-                "sa_key_wrong",
+                Code::SaKeyWrong,
                 "Give the `sa_key` of the subnet manager's configuration, or none: confirming each port needs no \
                  key. The key comes from --sa-key, --key-file or ibdiag.conf. The SM logs each wrong try.",
             ),
-            Self::KeyNeeded => ("sa_key_needed", "Give the subnet manager's `sa_key` with --key-file or --sa-key."),
+            Self::KeyNeeded => (Code::SaKeyNeeded, "Give the subnet manager's `sa_key` with --key-file or --sa-key."),
             Self::Truncated => (
-                "sa_reply_truncated",
+                Code::SaReplyTruncated,
                 "A table of more than three members needs multi-packet replies (RMPP), which did not work between \
                  this port and the SA. Confirming each port by its GID does not need them.",
             ),
-            Self::Refused(_) => ("sa_refused", "The subnet manager's log gives its reason."),
-            Self::Malformed(_) => ("sa_reply_malformed", "Compare with `saquery -g`, and read the SM's log."),
+            Self::Refused(_) => (Code::SaRefused, "The subnet manager's log gives its reason."),
+            Self::Malformed(_) => (Code::SaReplyMalformed, "Compare with `saquery -g`, and read the SM's log."),
         };
-        Finding::warning(code, self.to_string(), advice)
+        code.finding(self.to_string(), advice)
     }
+}
+
+/// For a port that keeps the LID of an SM that has gone.
+pub fn manager_gone(lid: Lid) -> Finding {
+    let message = format!("no subnet manager runs at LID {lid} any more, and none has taken over");
+    Finding { message, ..SaError::NoSubnetManager.finding() }
+}
+
+pub fn not_member(name: &str, port: Gid, mgid: Gid) -> Finding {
+    let advice = "The SM may have restarted without asking ports to join again (`no_clients_rereg`). The group will \
+        stop when it next rewrites the switches' tables.";
+    Code::SaNotMember.finding(format!("the SA does not list {name} ({port}) as a member of {mgid}"), advice)
+}
+
+/// Refuses a size above the group's MTU, once the SA has told that.
+pub fn check_size(group_mtu_bytes: Option<u32>, size_bytes: u32) -> Result<(), Finding> {
+    let Some(mtu) = group_mtu_bytes.filter(|&mtu| size_bytes > mtu) else { return Ok(()) };
+    Err(Code::SizeAboveMtu.finding(
+        format!("a message of {size_bytes} bytes does not fit the group's MTU, {mtu} bytes"),
+        format!(
+            "Use --size {mtu} or less, or create the group with a larger MTU (`mtu=` in the SM's partitions file)."
+        ),
+    ))
+}
+
+pub fn group_rate_below_port(group: &Group, local: &LocalPort) -> Option<Finding> {
+    let (group, port) = group.rate_bits_per_s.zip(local.rate_bits_per_s).filter(|(group, port)| group < port)?;
+    let [group, port] = [group, port].map(|rate| units::bit_rate(rate as f64));
+    Some(Code::GroupRateBelowPort.finding(
+        format!("the group holds its senders to {group}, although this port runs at {port}"),
+        "A udp group takes the rate of the port that joins first, and an ipoib group that of the broadcast group \
+         (`rate=` in the SM's partitions file).",
+    ))
 }

@@ -1,8 +1,8 @@
 //! The counters that can explain loss, by what a rise means. Names are those of the Linux drivers mlx5, bnxt_re,
 //! irdma and rxe, and of InfiniBand's port counters.
 
-use crate::model::congestion::OWN_DROP_COUNTERS;
-
+/// Packets dropped because no receive was posted.
+pub const OWN_DROPS: &[&str] = &["out_of_buffer", "rx_out_of_buffer"];
 /// Packets that arrived with a congestion mark, and the notifications sent in answer.
 pub const MARKS_RECEIVED: &[&str] = &[
     "np_ecn_marked_roce_packets",
@@ -44,7 +44,7 @@ pub const NARROW: &[&str] = &["out_of_buffer", "resp_local_length_error", "resp_
 
 /// The names to look for among a driver's own counters.
 pub fn driver_counters() -> impl Iterator<Item = &'static str> {
-    [&OWN_DROP_COUNTERS, MARKS_RECEIVED, NOTIFICATIONS, RECEIVE_DISCARDS, SEND_DISCARDS, LINK_FAULTS, DAMAGE, TRAFFIC]
+    [OWN_DROPS, MARKS_RECEIVED, NOTIFICATIONS, RECEIVE_DISCARDS, SEND_DISCARDS, LINK_FAULTS, DAMAGE, TRAFFIC]
         .into_iter()
         .flatten()
         .copied()

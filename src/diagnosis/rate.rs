@@ -1,0 +1,43 @@
+//! The rate that a sender reached or searched for, and its latency samples.
+
+use super::{Code, Finding};
+use crate::{
+    measure::rate_search::SHORTFALL,
+    model::{Parameters, Port},
+    report::{RateSearch, Report, Sent, units},
+};
+
+/// Not for a run in which an outage paused the sender.
+pub fn not_reached(parameters: &Parameters, sent: &Sent) -> Option<Finding> {
+    let asked = parameters.rate_per_s? * parameters.streams() as f64;
+    let reached = sent.messages_per_s.filter(|&reached| reached < asked * SHORTFALL)?;
+    let [reached, asked] = [reached, asked].map(units::message_rate);
+    let advice = "Its port, the group's rate or its CPU is the limit. --qps spreads the work over more threads.";
+    Some(Code::RateNotReached.finding(format!("the sender reached {reached} of the {asked} that --rate asks"), advice))
+}
+
+/// Whether a lower rate might cure every error. It cures only loss.
+pub fn lower_may_pass(findings: &[Finding]) -> bool {
+    findings.iter().all(|finding| !finding.is_error() || finding.code == Code::MessagesLost)
+}
+
+pub fn none_passes() -> Finding {
+    let advice = "The loss does not depend on the rate. Look for a bad link, or allow some with --max-loss.";
+    Code::NoRatePasses.finding("no rate stayed within --max-loss", advice)
+}
+
+/// For a search in which no step failed.
+pub fn limit_not_reached(report: &Report, search: &RateSearch) -> Option<Finding> {
+    let found = search.found_per_s.filter(|_| search.steps.iter().all(|step| step.passed))?;
+    let is_short = found < search.max_per_s * SHORTFALL;
+    let limit = if is_short { "the sender could go no faster" } else { "--find-rate allows no more" };
+    let message = format!("nothing was lost up to {}, and {limit}", report.paced_rate(found));
+    Some(Code::LimitNotReached.finding(message, "The receivers may take more."))
+}
+
+pub fn echoes_missing(receiver: &Port, samples: u64, answered: u64) -> Option<Finding> {
+    let share = format!("{} of {}", units::count(answered), units::plural(samples, "sample"));
+    let message = format!("{receiver} echoed {share}; the percentiles cover only those");
+    (answered < samples || samples == 0)
+        .then(|| Code::EchoesMissing.finding(message, "Lower --rate until nothing is lost."))
+}
