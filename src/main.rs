@@ -1,7 +1,7 @@
 use std::{env, ffi::OsString, path::Path, process::ExitCode};
 
 use clap::Parser;
-use mcast_probe::{cli::Cli, commands};
+use mcast_probe::cli::Cli;
 
 /// Wrong usage, or a file that cannot be read or written. clap uses the same status.
 const USAGE: u8 = 2;
@@ -20,7 +20,7 @@ fn main() -> ExitCode {
         }
         Err(error) => error.exit(),
     };
-    commands::run(cli.command).unwrap_or_else(|error| {
+    cli.command.run().unwrap_or_else(|error| {
         eprintln!("mcast-probe: {error:#}");
         ExitCode::from(USAGE)
     })

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, bail};
-use clap::ValueEnum;
+use anyhow::{Context, anyhow, bail};
+use serde::{Deserialize, de::value};
 
 use crate::report::formats::figures::{Metric, Unit};
 
@@ -45,10 +45,9 @@ impl FromStr for Tolerance {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let (name, amount) = text.split_once('=').context("expected METRIC=AMOUNT, such as throughput=10%")?;
-        let Ok(metric) = Metric::from_str(name.trim(), true) else {
-            let names = Metric::value_variants().iter().filter_map(|metric| metric.to_possible_value());
-            bail!("the metrics are {}", names.map(|name| name.get_name().to_owned()).collect::<Vec<_>>().join(", "));
-        };
+        let name = name.trim().to_ascii_lowercase();
+        let metric = Metric::deserialize(value::StrDeserializer::<value::Error>::new(&name))
+            .map_err(|error| anyhow!(error.to_string().replace("variant", "metric")))?;
         let (amount, is_time) = (amount.trim(), metric.unit() == Unit::Us);
         let percent = amount.strip_suffix('%').and_then(|number| number.trim().parse::<f64>().ok());
         let (percent, micros) = match (percent, humantime::parse_duration(amount)) {

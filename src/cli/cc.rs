@@ -2,12 +2,26 @@
 //!
 //! Values stay text here, since `ibccquery` exits with 255 for a bad value and with 2 only for a bad flag.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, process::ExitCode};
 
+use anyhow::{Context, ensure};
 use clap::ArgAction;
 
-use super::keys::TypedKey;
+use super::keys::{Config, Format, TypedKey, c_number, small_number};
+use crate::{
+    commands::cc::{self, Query},
+    fabric::{
+        Keys,
+        congestion::query::{Access, Target},
+    },
+    mad::{Patience, congestion::Attribute, smp::FIRST_MULTICAST_LID},
+    model::{Guid, Lid, SecretKey, printable},
+};
 
+/// `ibccquery`'s exit status for every failure but a wrong flag.
+const FAILURE: u8 = 255;
+const TRIES: u32 = 3;
+const DEFAULT_TIMEOUT_MS: u32 = 1000;
 const OPERATIONS: &str = "\
 Operations, by name or alias, in any case:
   ClassPortInfo (CP)
@@ -82,4 +96,88 @@ pub struct CcArgs {
     /// Show each request and reply on standard error, without their keys
     #[arg(short = 'd', long, action = ArgAction::Count)]
     pub debug: u8,
+}
+
+impl CcArgs {
+    pub fn run(&self) -> anyhow::Result<ExitCode> {
+        let mut config = Config::system()?;
+        self.config.iter().try_for_each(|path| config.read(path, Format::Ibdiag))?;
+        self.key_file.iter().try_for_each(|path| config.read(path, Format::KeyFile))?;
+        let Err(error) = self.query(config).and_then(|query| cc::run(query, &self.target)) else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        eprintln!("mcast-probe cc: {}", printable(&format!("{error:#}")));
+        Ok(ExitCode::from(FAILURE))
+    }
+
+    fn query(&self, config: Config) -> anyhow::Result<Query> {
+        let attribute = operation(&self.operation)?;
+        // As in ibccquery, port 0 means every port.
+        let switch_port = number::<u8>(&self.switch_port, "the switch port", "0 to 255")?.filter(|&port| port != 0);
+        let target = if self.by_guid {
+            let guid = c_number(&self.target).filter(|&guid| guid != 0);
+            Target::Guid(Guid(guid.with_context(|| format!("'{}' is not a GUID", self.target))?))
+        } else {
+            Target::Lid(lid(&self.target)?)
+        };
+        let timeout_ms = number::<u32>(&self.timeout, "the timeout", "1 to 2147483647 ms")?;
+        ensure!(
+            timeout_ms.is_none_or(|ms| (1..=i32::MAX as u32).contains(&ms)),
+            "the timeout must be 1 to 2147483647 ms"
+        );
+        let timeout_ms = timeout_ms.or(config.timeout_ms.filter(|&ms| ms != 0)).unwrap_or(DEFAULT_TIMEOUT_MS);
+        let access = Access {
+            keys: Keys {
+                m: key(self.m_key, "M_Key")?.unwrap_or(config.keys.m),
+                cc: key(self.cckey, "CC_Key")?.unwrap_or(config.keys.cc),
+                sa: SecretKey::default(),
+            },
+            patience: Patience::new(TRIES, timeout_ms.into()),
+            sm_lid: self.sm_lid.as_deref().map(lid).transpose()?,
+            pkey_index: number(&self.pkey_index, "the P_Key index", "0 to 65535")?,
+        };
+        let local_port = number(&self.port, "the local port", "0 to 255")?.or(config.port).unwrap_or(0);
+        let (device, json, verbose) = (self.device.clone().or(config.device), self.json, self.verbose > 0);
+        let (show_exchanges, show_failures) = (self.debug > 0, self.errors);
+        Ok(Query {
+            attribute,
+            switch_port,
+            target,
+            access,
+            device,
+            local_port,
+            json,
+            verbose,
+            show_exchanges,
+            show_failures,
+        })
+    }
+}
+
+/// `None` for all of them.
+fn operation(name: &str) -> anyhow::Result<Option<Attribute>> {
+    let is_named = |attribute: &Attribute| {
+        let (full, alias) = attribute.name_and_alias();
+        name.eq_ignore_ascii_case(full) || name.eq_ignore_ascii_case(alias)
+    };
+    let attribute = Attribute::ALL.into_iter().find(is_named);
+    ensure!(attribute.is_some() || name.eq_ignore_ascii_case("all"), "there is no operation '{name}'; -h lists them");
+    Ok(attribute)
+}
+
+fn number<T: TryFrom<u64>>(text: &Option<String>, name: &str, range: &str) -> anyhow::Result<Option<T>> {
+    text.as_deref().map(|text| small_number(text).with_context(|| format!("{name} must be {range}"))).transpose()
+}
+
+fn lid(text: &str) -> anyhow::Result<Lid> {
+    let lid = small_number(text).filter(|lid| (1..FIRST_MULTICAST_LID).contains(lid));
+    lid.map(Lid).with_context(|| format!("'{text}' is not a LID from 1 to 49151; a GUID needs -G"))
+}
+
+/// Anything but a number asks for the key on the terminal, which keeps it out of `ps` and the shell's history.
+fn key(typed: Option<TypedKey>, name: &str) -> anyhow::Result<Option<SecretKey>> {
+    let Some(TypedKey(None)) = typed else { return Ok(typed.and_then(|typed| typed.0)) };
+    let answer = rpassword::prompt_password(format!("{name}: "))
+        .with_context(|| format!("the {name} is not a number, and cannot be asked for without a terminal"))?;
+    TypedKey::parse(&answer)?.key(&format!("the {name}")).map(Some)
 }

@@ -7,6 +7,7 @@ use clap::{Args, ValueEnum, value_parser};
 
 use super::{keys::KeyArgs, values};
 use crate::{
+    commands::output::Output,
     diagnosis::Required,
     fabric::congestion::Scope,
     model::{Gid, GroupName, PortSpace},
@@ -63,7 +64,7 @@ impl Default for SpreadArgs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Reading {
+pub enum Requirement {
     /// The SA lists every port
     Sa,
     /// Every port's congestion control state is read
@@ -82,7 +83,7 @@ pub struct FabricArgs {
     pub cc_log: bool,
     /// Make it an error when these cannot be read
     #[arg(long, value_enum, value_delimiter = ',', value_name = "LIST")]
-    pub require: Vec<Reading>,
+    pub require: Vec<Requirement>,
     #[command(flatten)]
     pub keys: KeyArgs,
 }
@@ -101,6 +102,12 @@ pub struct OutputArgs {
     pub label: Vec<(String, String)>,
 }
 
+impl OutputArgs {
+    pub fn open(&self) -> anyhow::Result<Output> {
+        Output::open(self.json, self.output.as_deref(), self.label.iter().cloned().collect())
+    }
+}
+
 pub fn setup(
     group: &GroupArgs,
     spread: &SpreadArgs,
@@ -113,8 +120,8 @@ pub fn setup(
     );
     let groups = (0..spread.groups).map(|step| group.name().offset(step.into())).collect::<Option<_>>();
     let required = Required {
-        sa: fabric.require.contains(&Reading::Sa),
-        congestion_control: fabric.require.contains(&Reading::Cc),
+        sa: fabric.require.contains(&Requirement::Sa),
+        congestion_control: fabric.require.contains(&Requirement::Cc),
     };
     ensure!(
         !required.congestion_control || fabric.snapshot != Scope::None,

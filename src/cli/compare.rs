@@ -1,10 +1,14 @@
 //! The flags of `compare`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 
-use crate::analysis::tolerance::Tolerance;
+use super::choices::formats_of;
+use crate::{
+    analysis::{comparison::Rules, tolerance::Tolerance},
+    commands::compare::{self, ComparisonFormat},
+};
 
 const EXAMPLES: &str = "Examples:
   mcast-probe send --repeat 10 --output tonight.jsonl     make the runs
@@ -35,7 +39,7 @@ pub struct CompareArgs {
     pub partial: bool,
     /// [default: by the extension of --output, or text]
     #[arg(long, value_enum)]
-    pub format: Option<Format>,
+    pub format: Option<ComparisonFormat>,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     pub json: bool,
@@ -44,16 +48,11 @@ pub struct CompareArgs {
     pub output: Vec<PathBuf>,
 }
 
-/// Each alias is the format's file extension.
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Format {
-    #[value(alias = "txt")]
-    Text,
-    Json,
-    Html,
-    #[value(alias = "md")]
-    Markdown,
-    #[value(alias = "xml")]
-    Junit,
-    Csv,
+impl CompareArgs {
+    pub fn run(&self) -> anyhow::Result<ExitCode> {
+        let format = if self.json { Some(ComparisonFormat::Json) } else { self.format };
+        let printed = format.filter(|_| self.output.is_empty()).unwrap_or(ComparisonFormat::Text);
+        let rules = Rules { tolerances: &self.tolerance, strict: self.strict, partial: self.partial };
+        compare::run([&self.baseline, &self.current], &rules, &formats_of(&self.output, format)?, printed)
+    }
 }

@@ -1,11 +1,19 @@
 //! The flags of `doctor`.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, process::ExitCode};
 
 use clap::Args;
 
-use super::{common::OutputArgs, keys::KeyArgs, values};
-use crate::model::{Gid, GroupName, PortSpace};
+use super::{
+    common::{self, FabricArgs, GroupArgs, OutputArgs, SpreadArgs},
+    keys::KeyArgs,
+    values,
+};
+use crate::{
+    commands,
+    model::{Gid, GroupName, PortSpace},
+    session::doctor::TRIAL_GROUP,
+};
 
 const EXAMPLES: &str = "Examples:
   mcast-probe doctor                        check every RDMA port of this host
@@ -36,7 +44,11 @@ pub struct DoctorArgs {
 }
 
 impl DoctorArgs {
-    pub fn group(&self) -> Option<GroupName> {
-        self.mgid.map(GroupName::Mgid).or(self.group.map(GroupName::Address))
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let Self { bind, port_space, keys, .. } = self;
+        let trial = GroupArgs { group: TRIAL_GROUP.into(), mgid: None, bind, port_space, session: None };
+        let setup = common::setup(&trial, &SpreadArgs::default(), &FabricArgs { keys, ..FabricArgs::default() }, None)?;
+        let also = self.mgid.map(GroupName::Mgid).or(self.group.map(GroupName::Address));
+        commands::doctor::run(&setup, also, &self.output.open()?)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, ToSocketAddrs},
+    process::ExitCode,
     time::Duration,
 };
 
@@ -9,7 +10,11 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::{keys::c_number, values};
-use crate::model::{GroupName, PortSpace};
+use crate::{
+    commands,
+    model::{GroupName, PortSpace},
+    session::mckey::Options,
+};
 
 const EXAMPLES: &str = "Examples:
   mcast-probe mckey -m 239.1.2.3 -b 10.0.0.2             receive 10 messages; start this first
@@ -65,8 +70,22 @@ pub struct MckeyArgs {
 }
 
 impl MckeyArgs {
-    pub fn group(&self) -> GroupName {
-        self.mgid.or(self.address.map(GroupName::Address)).expect("clap requires -m or -M")
+    pub fn run(&self) -> Result<ExitCode> {
+        let options = Options {
+            group: self.mgid.or(self.address.map(GroupName::Address)).expect("clap requires -m or -M"),
+            bind: self.bind.filter(|address| !address.is_unspecified()),
+            port_space: self.port_space,
+            send: self.send,
+            qps: self.qps,
+            count: if self.size == 0 { 0 } else { self.count },
+            bytes: if self.count == 0 { 0 } else { self.size.try_into().unwrap_or(usize::MAX) },
+            send_only: self.send_only,
+            block_loopback: self.no_loopback,
+            pause: self.pause,
+            timeout: self.timeout,
+            quiet_time: self.quiet_time,
+        };
+        commands::mckey::run(&options, &self.operands)
     }
 }
 

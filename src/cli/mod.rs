@@ -1,11 +1,13 @@
 //! The command line.
 
 pub mod cc;
+mod choices;
 pub mod common;
 pub mod compare;
 pub mod doctor;
 pub mod keys;
 pub mod launcher;
+mod manuals;
 pub mod mckey;
 pub mod mesh;
 pub mod recv;
@@ -14,7 +16,11 @@ pub mod send;
 pub mod settle;
 pub mod values;
 
+use std::process::ExitCode;
+
 use clap::{Parser, Subcommand};
+
+use crate::commands;
 
 const EXAMPLES: &str = "Examples:
   mcast-probe recv     on one host
@@ -51,4 +57,22 @@ pub enum Command {
     /// Write the man pages and shell completions under a prefix's share folder
     #[command(hide = true)]
     Manuals { share: std::path::PathBuf },
+}
+
+impl Command {
+    /// An `Err` means wrong usage or an unusable file; every other outcome is an exit code.
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Recv(args) => commands::recv::run(&args),
+            Self::Send(args) => commands::send::run(&args),
+            Self::Settle(args) => commands::settle::run(&args),
+            Self::Mesh(args) => commands::mesh::run(&args),
+            Self::Doctor(args) => args.run(),
+            Self::Cc(args) => args.run(),
+            Self::Compare(args) => args.run(),
+            Self::Report(args) => args.run(),
+            Self::Mckey(args) => args.run(),
+            Self::Manuals { share } => manuals::run(&share),
+        }
+    }
 }

@@ -1,8 +1,11 @@
 //! The flags of `report`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Args, ValueEnum};
+use clap::Args;
+
+use super::choices::formats_of;
+use crate::commands::report::{self, ReportFormat};
 
 const EXAMPLES: &str = "Examples:
   mcast-probe report run.json                          the summary again
@@ -19,7 +22,7 @@ pub struct ReportArgs {
     pub files: Vec<PathBuf>,
     /// [default: by the extension of --output, or text]
     #[arg(long, value_enum)]
-    pub format: Option<Format>,
+    pub format: Option<ReportFormat>,
     /// Write to this file, in one step, and not to standard output; may be repeated
     #[arg(long, value_name = "FILE")]
     pub output: Vec<PathBuf>,
@@ -28,17 +31,11 @@ pub struct ReportArgs {
     pub schema: bool,
 }
 
-/// Each alias is the format's file extension.
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Format {
-    #[value(alias = "txt")]
-    Text,
-    Html,
-    #[value(alias = "md")]
-    Markdown,
-    #[value(alias = "xml")]
-    Junit,
-    Csv,
-    #[value(alias = "prom")]
-    Openmetrics,
+impl ReportArgs {
+    pub fn run(&self) -> anyhow::Result<ExitCode> {
+        let printed = self.output.is_empty().then(|| self.format.unwrap_or(ReportFormat::Text));
+        let outputs = formats_of(&self.output, self.format)?;
+        if self.schema { report::schema() } else { report::run(&self.files, &outputs, printed) }
+            .map(|()| ExitCode::SUCCESS)
+    }
 }

@@ -9,13 +9,12 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sched::CpuSet;
 
 use crate::{
-    model::{Gid, LossLimit, PortSpace, Ready},
+    model::{Gid, LossLimit, PortSpace, Ready, parse_list},
     protocol::{
         mesh::MAX_RANKS,
         message::MAX_WAIT,
         wire::{DATA_HEADER_BYTES, MAX_MESSAGE_BYTES, MAX_SEQUENCE},
     },
-    session::station::parse_list,
 };
 
 pub fn group(text: &str) -> Result<IpAddr> {

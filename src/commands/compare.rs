@@ -1,35 +1,41 @@
 //! `mcast-probe compare`.
 
-use std::{panic, process::ExitCode, slice, thread};
+use std::{panic, path::PathBuf, process::ExitCode, slice, thread};
 
-use super::report::destinations::{Destinations, print};
-use crate::{
-    analysis::{
-        comparison::{self, Comparison, Rules, Verdict},
-        read,
-        runs::Runs,
-    },
-    cli::compare::{CompareArgs, Format},
+use super::destinations::{Destinations, print};
+use crate::analysis::{
+    comparison::{self, Comparison, Rules, Verdict},
+    read,
+    runs::Runs,
 };
 
-pub fn run(args: &CompareArgs) -> anyhow::Result<ExitCode> {
-    anyhow::ensure!(
-        args.baseline != args.current || args.baseline.as_os_str() != "-",
-        "only one side can come from standard input"
-    );
-    let format = if args.json { Some(Format::Json) } else { args.format };
-    let before = read::find(slice::from_ref(&args.baseline))?;
-    let after = read::find(slice::from_ref(&args.current))?;
-    let destinations = Destinations::prepare(&args.output, format, &[&before[..], &after].concat())?;
+#[derive(Clone, Copy, Debug)]
+pub enum ComparisonFormat {
+    Text,
+    Json,
+    Html,
+    Markdown,
+    Junit,
+    Csv,
+}
+
+pub fn run(
+    [baseline, current]: [&PathBuf; 2],
+    rules: &Rules,
+    outputs: &[(PathBuf, ComparisonFormat)],
+    printed: ComparisonFormat,
+) -> anyhow::Result<ExitCode> {
+    anyhow::ensure!(baseline != current || baseline.as_os_str() != "-", "only one side can come from standard input");
+    let (before, after) = (read::find(slice::from_ref(baseline))?, read::find(slice::from_ref(current))?);
+    let destinations = Destinations::prepare(outputs, &[&before[..], &after].concat())?;
     let (baseline, current) = thread::scope(|scope| {
         let baseline = scope.spawn(|| Runs::read(&before));
         let current = Runs::read(&after);
         (baseline.join().unwrap_or_else(|cause| panic::resume_unwind(cause)), current)
     });
-    let rules = Rules { tolerances: &args.tolerance, strict: args.strict, partial: args.partial };
-    let comparison = comparison::compare(&baseline?, &current?, &rules)?;
+    let comparison = comparison::compare(&baseline?, &current?, rules)?;
     destinations.write(|format| render(format, &comparison))?;
-    print(&render(format.filter(|_| args.output.is_empty()).unwrap_or(Format::Text), &comparison))?;
+    print(&render(printed, &comparison))?;
     Ok(ExitCode::from(match comparison.verdict {
         Verdict::Pass => 0,
         Verdict::Fail => 1,
@@ -37,13 +43,13 @@ pub fn run(args: &CompareArgs) -> anyhow::Result<ExitCode> {
     }))
 }
 
-fn render(format: Format, comparison: &Comparison) -> String {
+fn render(format: ComparisonFormat, comparison: &Comparison) -> String {
     match format {
-        Format::Text => comparison.text(),
-        Format::Json => serde_json::to_string(comparison).expect("its keys are all text") + "\n",
-        Format::Html => comparison.html(),
-        Format::Markdown => comparison.markdown(),
-        Format::Junit => comparison.junit(),
-        Format::Csv => comparison.csv(),
+        ComparisonFormat::Text => comparison.text(),
+        ComparisonFormat::Json => serde_json::to_string(comparison).expect("its keys are all text") + "\n",
+        ComparisonFormat::Html => comparison.html(),
+        ComparisonFormat::Markdown => comparison.markdown(),
+        ComparisonFormat::Junit => comparison.junit(),
+        ComparisonFormat::Csv => comparison.csv(),
     }
 }

@@ -4,28 +4,21 @@ use std::{fmt::Write, process::ExitCode};
 
 use super::output::Output;
 use crate::{
-    cli::{
-        common::{self, FabricArgs, GroupArgs, SpreadArgs},
-        doctor::DoctorArgs,
-    },
-    model::{LinkLayer, printable},
+    model::{GroupName, LinkLayer, printable},
     report::{Verdict, summary, units},
     session::{
         self,
         doctor::{self, Check, Checkup, PortCheckup, Status},
         interrupt::Interrupt,
+        station::Setup,
     },
 };
 
-pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
-    let (bind, port_space) = (args.bind.clone(), args.port_space);
-    let trial = GroupArgs { group: doctor::TRIAL_GROUP.into(), mgid: None, bind, port_space, session: None };
-    let fabric = FabricArgs { keys: args.keys.clone(), ..FabricArgs::default() };
-    let setup = common::setup(&trial, &SpreadArgs::default(), &fabric, None)?;
-    let output = Output::open(&args.output)?;
+/// `also` is a group to join and leave, besides the trial in the one that `setup` has.
+pub fn run(setup: &Setup, also: Option<GroupName>, output: &Output) -> anyhow::Result<ExitCode> {
     session::block_on(async {
         let mut interrupt = Interrupt::listen()?;
-        let mut checkup = doctor::examine(&setup, args.group(), &mut interrupt).await;
+        let mut checkup = doctor::examine(setup, also, &mut interrupt).await;
         checkup.labels = output.labels.clone();
         output.publish(&checkup, checkup.verdict, || summarise(&checkup))?;
         Ok(output.exit_code(&interrupt, false))

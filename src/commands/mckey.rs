@@ -7,7 +7,6 @@ use std::{
 };
 
 use crate::{
-    cli::mckey::MckeyArgs,
     diagnosis::{Code, Finding},
     model::printable,
     session::{
@@ -48,30 +47,16 @@ impl Console for Streams {
     }
 }
 
-pub fn run(args: &MckeyArgs) -> anyhow::Result<ExitCode> {
-    let options = Options {
-        group: args.group(),
-        bind: args.bind.filter(|address| !address.is_unspecified()),
-        port_space: args.port_space,
-        send: args.send,
-        qps: args.qps,
-        count: if args.size == 0 { 0 } else { args.count },
-        bytes: if args.count == 0 { 0 } else { args.size.try_into().unwrap_or(usize::MAX) },
-        send_only: args.send_only,
-        block_loopback: args.no_loopback,
-        pause: args.pause,
-        timeout: args.timeout,
-        quiet_time: args.quiet_time,
-    };
+pub fn run(options: &Options, operands: &[String]) -> anyhow::Result<ExitCode> {
     let streams = Streams::default();
-    if !args.operands.is_empty() {
-        streams.note(&format!("ignoring {}, which belongs to no flag", printable(&args.operands.join(" "))));
+    if !operands.is_empty() {
+        streams.note(&format!("ignoring {}, which belongs to no flag", printable(&operands.join(" "))));
     }
-    streams.line(if args.send { "mckey: starting client" } else { "mckey: starting server" });
+    streams.line(if options.send { "mckey: starting client" } else { "mckey: starting server" });
     streams.line("mckey: joining");
     let (outcome, signal) = session::block_on(async {
         let mut interrupt = Interrupt::listen()?;
-        io::Result::Ok((session::mckey::run(&options, &mut interrupt, &streams).await, interrupt.signal()))
+        io::Result::Ok((session::mckey::run(options, &mut interrupt, &streams).await, interrupt.signal()))
     })??;
     let status = match outcome {
         Ok(()) => 0,

@@ -4,7 +4,6 @@ use std::{env, net::Ipv4Addr, process::ExitCode};
 
 use anyhow::ensure;
 
-use super::output::Output;
 use crate::{
     cli::{
         common::{self, GroupArgs, OutputArgs, SpreadArgs},
@@ -34,7 +33,7 @@ pub fn run(args: &MeshArgs) -> anyhow::Result<ExitCode> {
             Ipv4Addr::from_bits(JOB_GROUPS.0.to_bits() + Session::named(&session).hash() % JOB_GROUPS.1).into();
     }
     let setup = common::setup(&group, &SpreadArgs::default(), &args.fabric, None)?;
-    let output = Output::open(&if place.rank == 0 { args.output.clone() } else { OutputArgs::default() })?;
+    let output = if place.rank == 0 { args.output.open() } else { OutputArgs::default().open() }?;
     session::block_on(async {
         let interrupt = Interrupt::listen()?;
         let mut publish = |mut report: Report| {

@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
     io::{self, IsTerminal, Write},
+    path::Path,
     process::ExitCode,
     time::Duration,
 };
@@ -14,7 +15,6 @@ use serde::Serialize;
 
 use super::report_file::ReportFile;
 use crate::{
-    cli::common::OutputArgs,
     datapath::now,
     model::printable,
     report::{Interval, Report, Role, Verdict, summary},
@@ -36,12 +36,12 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn open(args: &OutputArgs) -> anyhow::Result<Self> {
+    pub fn open(json: bool, file: Option<&Path>, labels: BTreeMap<String, String>) -> anyhow::Result<Self> {
         let style = || ProgressStyle::with_template("{spinner} {wide_msg}").expect("the template is valid");
         Ok(Self {
-            json: args.json,
-            labels: args.label.iter().cloned().collect(),
-            file: RefCell::new(args.output.as_deref().map(ReportFile::prepare).transpose()?),
+            json,
+            labels,
+            file: RefCell::new(file.map(ReportFile::prepare).transpose()?),
             spinner: io::stderr().is_terminal().then(|| ProgressBar::new_spinner().with_style(style())),
             progress_at: Cell::new(now() + FIRST_PROGRESS),
             worst: Cell::new(Verdict::Pass),

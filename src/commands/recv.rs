@@ -2,7 +2,6 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use super::output::Output;
 use crate::{
     cli::{common, recv::RecvArgs},
     report::{Role, summary},
@@ -13,7 +12,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub fn run(args: &RecvArgs) -> anyhow::Result<ExitCode> {
     let setup = common::setup(&args.group, &args.spread, &args.fabric, args.interval)?;
-    let output = Output::open(&args.output)?;
+    let output = args.output.open()?;
     let options = Options {
         senders: (!args.keep).then_some(args.senders),
         timeout: args.timeout.or((!args.keep).then_some(DEFAULT_TIMEOUT)),

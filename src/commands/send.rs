@@ -21,7 +21,7 @@ const DEFAULT_SEARCH_STEP: Duration = Duration::from_secs(1);
 pub fn run(args: &SendArgs) -> anyhow::Result<ExitCode> {
     let setup = common::setup(&args.group, &args.spread, &args.fabric, args.interval)?;
     let options = options(args)?;
-    let output = Output::open(&args.output)?;
+    let output = args.output.open()?;
     session::block_on(async {
         let interrupt = Interrupt::listen()?;
         let largest = args.blast.size.0.iter().copied().max().unwrap_or_default();

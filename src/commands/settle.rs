@@ -4,7 +4,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 
-use super::output::Output;
 use crate::{
     cli::{
         common::{self, FabricArgs, SpreadArgs},
@@ -41,7 +40,7 @@ pub fn run(args: &SettleArgs) -> anyhow::Result<ExitCode> {
     let parameters = Parameters { count: Some(0), send_only: args.send_only, ..Parameters::default() };
     let gates = Gates { max_ready_us: args.max_ready.map(micros), ..Gates::default() };
     let meeting = send::Options { settling: true, ..args.peers.options(parameters, gates)? };
-    let output = Output::open(&args.output)?;
+    let output = args.output.open()?;
     session::block_on(async {
         let interrupt = Interrupt::listen()?;
         match Station::open(setup) {

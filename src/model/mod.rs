@@ -17,4 +17,4 @@ pub use parameters::{Gates, Incident, IncidentKind, JoinOrder, LossLimit, Parame
 pub use peer::Peer;
 pub use port::{LinkLayer, LocalPort, Port};
 pub use status::Status;
-pub use text::printable;
+pub use text::{parse_list, printable};

@@ -76,7 +76,7 @@ impl fmt::Display for Ready {
 }
 
 /// Who joins a trial's group last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum JoinOrder {
     /// The sender joins a group that its receivers are in, as with mckey

@@ -1,4 +1,4 @@
-//! Text from users and peers, made safe for a terminal.
+//! Text from users, peers and the kernel.
 
 /// Replaces control characters with their escapes, so that a name can neither move the cursor nor fake a line.
 pub fn printable(text: &str) -> String {
@@ -12,6 +12,18 @@ pub fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// The kernel's form of a CPU list, such as `0-3,8`, with every number under `limit`.
+pub fn parse_list(text: &str, limit: usize) -> Option<Vec<usize>> {
+    let mut numbers = Vec::new();
+    for part in text.split(',') {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        let number = |text: &str| text.trim().parse::<usize>().ok().filter(|&number| number < limit);
+        let (first, last) = number(first).zip(number(last)).filter(|(first, last)| first <= last)?;
+        numbers.extend(first..=last);
+    }
+    Some(numbers)
 }
 
 #[cfg(test)]

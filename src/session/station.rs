@@ -16,7 +16,7 @@ use super::{
 use crate::{
     diagnosis::{Required, host},
     fabric::{Keys, congestion},
-    model::{GroupName, LinkLayer, LocalPort, PortSpace},
+    model::{GroupName, LinkLayer, LocalPort, PortSpace, parse_list},
     protocol::{message::Identity, wire::Session},
     rdma::{self, Adapter, Limits},
     report::{Environment, Report},
@@ -122,18 +122,6 @@ impl Station {
 
 fn line_of(path: &Path) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
-}
-
-/// The kernel's form of a CPU list, such as `0-3,8`, with every number under `limit`.
-pub fn parse_list(text: &str, limit: usize) -> Option<Vec<usize>> {
-    let mut numbers = Vec::new();
-    for part in text.split(',') {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let number = |text: &str| text.trim().parse::<usize>().ok().filter(|&number| number < limit);
-        let (first, last) = number(first).zip(number(last)).filter(|(first, last)| first <= last)?;
-        numbers.extend(first..=last);
-    }
-    Some(numbers)
 }
 
 /// Moves this thread, and so every later thread and buffer, next to the adapter, if any allowed CPU is there.

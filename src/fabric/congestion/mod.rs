@@ -31,14 +31,12 @@ use crate::{
 /// Settings seldom change, so a receiver that waits reads them only this often.
 const SETTINGS_LIFESPAN: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Scope {
-    /// Read nothing
     None,
-    /// The local port
     #[default]
     Port,
-    /// Also the InfiniBand switch port that faces it
+    /// The port, and the InfiniBand switch port that faces it.
     Switch,
 }
 

@@ -7,27 +7,24 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use clap::ValueEnum;
 
-use crate::{analysis::read, commands::report_file::ReportFile};
+use super::report_file::ReportFile;
+use crate::analysis::read;
 
 pub struct Destinations<Format>(Vec<(Format, ReportFile)>);
 
-impl<Format: ValueEnum + Copy> Destinations<Format> {
-    /// Checks every file before any is written. Without `format`, each file's extension names its own.
-    pub fn prepare(paths: &[PathBuf], format: Option<Format>, inputs: &[PathBuf]) -> anyhow::Result<Self> {
-        let prepare = |path: &PathBuf| {
+impl<Format: Copy> Destinations<Format> {
+    /// Checks every file before any is written.
+    pub fn prepare(outputs: &[(PathBuf, Format)], inputs: &[PathBuf]) -> anyhow::Result<Self> {
+        let prepare = |(path, format): &(PathBuf, Format)| {
             let is_input = fs::canonicalize(path).is_ok_and(|target| {
                 target.is_file()
                     && inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target))
             });
             ensure!(!is_input, "{} is among the files to read, so it is not overwritten", read::name(path));
-            let format = format.or_else(|| Format::from_str(path.extension()?.to_str()?, true).ok());
-            let format =
-                format.with_context(|| format!("the name {} tells no format; give --format", read::name(path)))?;
-            Ok((format, ReportFile::prepare(path)?))
+            Ok((*format, ReportFile::prepare(path)?))
         };
-        paths.iter().map(prepare).collect::<anyhow::Result<_>>().map(Self)
+        outputs.iter().map(prepare).collect::<anyhow::Result<_>>().map(Self)
     }
 
     pub fn write(self, render: impl Fn(Format) -> String) -> anyhow::Result<()> {
