@@ -13,8 +13,7 @@ use crate::{
             setup::spelling,
             tables::Table,
         },
-        summary::{self, shown},
-        units,
+        units::{self, shown},
     },
 };
 
@@ -118,16 +117,12 @@ impl Comparison {
     }
 
     pub fn text(&self) -> String {
-        fn grid<const N: usize>(heading: [&str; N], table: &Table) -> Option<String> {
-            summary::table(heading, table.rows.iter().map(|row| std::array::from_fn(|column| row[column].clone())))
-        }
         let list = |table: &Table| {
             let lines: String = table.rows.iter().map(|row| format!("\n  {}", printable(&row[0]))).collect();
             (!lines.is_empty()).then(|| format!("{}{lines}", table.heading[0]))
         };
         let tables = self.tables();
-        let bodies =
-            [list(&tables[0]), grid(ROW_HEADING, &tables[1]), grid(CHANGE_HEADING, &tables[2]), list(&tables[3])];
+        let bodies = [list(&tables[0]), tables[1].text(), tables[2].text(), list(&tables[3])];
         let parts = bodies.into_iter().zip(&tables).filter_map(|(body, table)| {
             Some(format!("\n{}\n{}", body?, table.footnote().map_or(String::new(), |note| note + "\n")))
         });

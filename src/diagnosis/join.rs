@@ -183,11 +183,9 @@ impl FailedJoin<'_> {
                 setting.to_lowercase()
             )
         };
-        if self.local.mtu_bytes < group.mtu_bytes {
-            let message = format!(
-                "group {mgid} has an MTU of {} bytes, but {port} carries only {}",
-                group.mtu_bytes, self.local.mtu_bytes
-            );
+        let (have, need) = (self.local.mtu_bytes, group.mtu_bytes);
+        if have < need {
+            let message = format!("group {mgid} has an MTU of {need} bytes, but {port} carries only {have}");
             return Some(Code::PortMtuTooSmall.finding(message, remedy("MTU")));
         }
         let (have, need) = self.local.rate_bits_per_s.zip(group.rate_bits_per_s).filter(|(have, need)| have < need)?;
@@ -226,31 +224,22 @@ impl FailedJoin<'_> {
 
     /// Every join starts from the kernel's copy of the IPoIB broadcast group.
     fn without_ipoib(&self, broadcast: Option<GroupRecord>) -> Finding {
-        let (pkey, interface) = (self.local.pkey, &self.local.port.interface);
-        let Some(broadcast) = broadcast else {
-            return Code::NoBroadcastGroup.finding(
-                format!(
-                    "partition {pkey} has no IPoIB broadcast group ({}), which every join starts from",
-                    broadcast_mgid(pkey)
-                ),
+        let (pkey, mgid, interface) = (self.local.pkey, broadcast_mgid(self.local.pkey), &self.local.port.interface);
+        match broadcast.map(|broadcast| self.beyond_port(&broadcast)) {
+            None => Code::NoBroadcastGroup.finding(
+                format!("partition {pkey} has no IPoIB broadcast group ({mgid}), which every join starts from"),
                 "Add the `ipoib` flag to the partition in the subnet manager's partitions file, and reload it.",
-            );
-        };
-        self.beyond_port(&broadcast).map_or_else(
-            || {
-                Code::IpoibNotJoined.finding(
-                    format!("{interface} has not joined the IPoIB broadcast group, which every join starts from"),
-                    format!("Run `ip link set {interface} up`, wait for its carrier, and see `dmesg` if none comes."),
-                )
-            },
-            |finding| Finding {
-                message: format!("IPoIB cannot join its broadcast group: {}", finding.message),
-                advice: "Check the link with `ibstat`, or lower the partition's `mtu=` and `rate=` in the subnet \
-                         manager's partitions file."
-                    .into(),
-                ..finding
-            },
-        )
+            ),
+            Some(Some(unfit)) => unfit.code.finding(
+                format!("IPoIB cannot join its broadcast group: {}", unfit.message),
+                "Check the link with `ibstat`, or lower the partition's `mtu=` and `rate=` in the subnet manager's \
+                 partitions file.",
+            ),
+            Some(None) => Code::IpoibNotJoined.finding(
+                format!("{interface} has not joined the IPoIB broadcast group, which every join starts from"),
+                format!("Run `ip link set {interface} up`, wait for its carrier, and see `dmesg` if none comes."),
+            ),
+        }
     }
 
     /// What the errno alone allows, when the SA cannot be asked.

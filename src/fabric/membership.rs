@@ -213,10 +213,5 @@ fn about(mgid: Gid, record: MemberRecord) -> Result<MemberRecord, SaError> {
     if record.group.mgid == mgid { Ok(record) } else { Err(SaError::Malformed("it is about another group")) }
 }
 
-/// The master SM, for a caller with no [`Sa`] of its own.
-pub fn subnet_manager(local: &LocalPort, keys: &Keys) -> Result<SubnetManager, SaError> {
-    Sa::open(local, keys)?.subnet_manager()
-}
-
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Address, Class, Mad, PortState, Received, Status, Transport, class_port_info, sa, umad::UmadPort};
+use super::{Address, Class, Mad, PortState, Received, Status, Transport, class_port_info, umad::UmadPort};
 
 const MOST_REDIRECTS: u32 = 4;
 
@@ -120,7 +120,7 @@ impl Client {
     }
 
     fn redirect(&self, to: &mut Address, class: Class, reply: &[u8]) -> Result<(), MadError> {
-        let start = if class == Class::SubnetAdministration { sa::DATA } else { Mad::DATA };
+        let start = if class == Class::SubnetAdministration { Mad::SA_DATA } else { Mad::DATA };
         let data = reply.get(start..start + class_port_info::LEN).ok_or(MadError::Truncated)?;
         let target = class_port_info::redirect(data).ok_or(MadError::Malformed("it redirects to no LID"))?;
         *to = Address {
@@ -136,7 +136,7 @@ impl Client {
 }
 
 fn whole(request: &Mad, reply: Vec<u8>) -> Result<Vec<u8>, MadError> {
-    let shortest = if request.class() == Class::SubnetAdministration { sa::DATA } else { Mad::LEN };
+    let shortest = if request.class() == Class::SubnetAdministration { Mad::SA_DATA } else { Mad::LEN };
     if !request.has_subject_of(&reply) {
         Err(MadError::Malformed("it holds another attribute or block than was asked for"))
     } else if reply.len() < shortest {

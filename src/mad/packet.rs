@@ -51,6 +51,7 @@ impl Mad {
     pub const HEADER_LEN: usize = 24;
     /// Where the data starts in every class but the SA's.
     pub const DATA: usize = 64;
+    pub const SA_DATA: usize = 56;
 
     pub fn new(class: Class, method: Method, attribute: u16, modifier: u32) -> Self {
         Self { class, method, bytes: [0; Self::LEN] }

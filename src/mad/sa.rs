@@ -3,7 +3,7 @@
 use super::{Address, Class, Mad, MadError, Method, PortState, field::u16_at};
 use crate::model::SecretKey;
 
-pub const DATA: usize = 56;
+pub const DATA: usize = Mad::SA_DATA;
 const SM_KEY: usize = 36;
 const ATTRIBUTE_OFFSET: usize = 44;
 const COMPONENT_MASK: usize = 48;

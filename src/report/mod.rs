@@ -6,11 +6,9 @@ pub mod formats;
 mod interval;
 mod latency;
 pub mod mesh;
-mod mesh_summary;
 mod outage;
 pub mod settle;
 mod settle_study;
-mod settle_summary;
 pub mod summary;
 pub mod units;
 
@@ -36,7 +34,7 @@ use crate::model::{
 pub const SCHEMA_VERSION: u32 = 1;
 
 /// One run. A field that was not measured is null, with the reason in `findings`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub schema_version: u32,
     pub role: Role,
@@ -77,9 +75,10 @@ pub struct Report {
     pub congestion: Vec<Congestion>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
+    #[default]
     Send,
     Recv,
     Settle,
@@ -87,14 +86,27 @@ pub enum Role {
 }
 
 /// From best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Pass,
     Fail,
     NotReady,
+    #[default]
     Error,
     Interrupted,
+}
+
+impl Verdict {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Pass => "PASS",
+            Self::Fail => "FAIL",
+            Self::NotReady => "NOT READY",
+            Self::Error => "ERROR",
+            Self::Interrupted => "INTERRUPTED",
+        }
+    }
 }
 
 /// Where a run stands among those that one invocation of `send` set out to make.
@@ -202,36 +214,8 @@ pub struct ReceiverDetails {
 impl Report {
     /// A run that starts now, and has measured nothing yet.
     pub fn new(role: Role) -> Self {
-        Self {
-            schema_version: SCHEMA_VERSION,
-            role,
-            verdict: Verdict::Error,
-            started_at: timestamp(),
-            tool_version: env!("CARGO_PKG_VERSION").into(),
-            run_id: None,
-            series: None,
-            session: None,
-            labels: BTreeMap::new(),
-            findings: Vec::new(),
-            port: None,
-            environment: None,
-            group: None,
-            parameters: None,
-            gates: None,
-            readiness: None,
-            sent: None,
-            receivers: Vec::new(),
-            deliveries: Vec::new(),
-            missing_receivers: Vec::new(),
-            latency: Vec::new(),
-            outages: Vec::new(),
-            paths: Vec::new(),
-            rate_search: None,
-            settle: None,
-            trials_served: None,
-            mesh: None,
-            congestion: Vec::new(),
-        }
+        let tool_version = env!("CARGO_PKG_VERSION").into();
+        Self { schema_version: SCHEMA_VERSION, role, started_at: timestamp(), tool_version, ..Self::default() }
     }
 
     pub fn snapshot_of(&self, port: &Port) -> Option<&Snapshot> {

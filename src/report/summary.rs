@@ -1,40 +1,34 @@
 //! The report as a person reads it at a terminal.
 
+mod mesh;
+mod settle;
+
 use std::fmt::Write;
 
-use comfy_table::{CellAlignment, Table};
-
-use super::{Delivery, Finding, Latency, Report, SaStatus, Verdict, units};
+use super::{
+    Delivery, Finding, Report, SaStatus, Verdict,
+    formats::{
+        figures,
+        setup::spelling,
+        tables::{self, MAX_ROWS, Table},
+    },
+    units::{self, UNMEASURED, shown},
+};
 use crate::model::{Group, LinkLayer, Port, Standing, congestion::Outcome, printable};
 
-/// Longer tables show their worst rows; the JSON has all.
-const MAX_ROWS: usize = 32;
 const MAX_FINDINGS: usize = 20;
-const UNMEASURED: &str = "-";
-
-impl Verdict {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Pass => "PASS",
-            Self::Fail => "FAIL",
-            Self::NotReady => "NOT READY",
-            Self::Error => "ERROR",
-            Self::Interrupted => "INTERRUPTED",
-        }
-    }
-}
 
 pub fn full(report: &Report) -> String {
     if let Some(settle) = report.settle.as_ref().filter(|settle| !settle.trials.is_empty()) {
-        return super::settle_summary::full(report, settle);
+        return settle::full(report, settle);
     }
     if let Some(mesh) = &report.mesh {
-        return super::mesh_summary::full(report, mesh);
+        return mesh::full(report, mesh);
     }
-    let mut text = format!("{}\n", verdict_line(report));
+    let mut text = format!("{}\n", verdict_line(report, headline(report)));
     let facts = setting(report).into_iter().chain(timeline(report)).chain(sent(report)).chain(paths(report));
     text += &labelled(facts);
-    for table in [rate_steps(report), deliveries(report), latencies(report)].into_iter().flatten() {
+    for table in [tables::search_steps(report).text(), deliveries(report), latencies(report)].into_iter().flatten() {
         text += &format!("\n{table}\n");
     }
     text + &findings(&report.findings)
@@ -49,22 +43,15 @@ pub fn series_heading(report: &Report) -> String {
 
 /// One run of a series, with its worst receiver's figures and what went wrong.
 pub fn series_row(report: &Report) -> String {
-    let gated: Vec<_> =
-        Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
-    let slowest = |rate: fn(&Delivery) -> Option<f64>| {
-        gated.iter().filter_map(|rows| Delivery::rate_per_qp(rows, rate)).reduce(f64::min)
-    };
-    let line = row([
-        report.verdict.word(),
-        &shown(report.parameters.as_ref(), |parameters| format!("{} B", parameters.size_bytes)),
-        &gated.len().to_string(),
-        &shown(gated.iter().filter_map(|rows| Delivery::lost(rows)).reduce(u64::saturating_add), units::count),
-        &shown(gated.iter().filter_map(|rows| Delivery::slowest_ready(rows)).max(), |ready| units::time(ready as f64)),
-        &shown(report.sent.as_ref().and_then(|sent| sent.messages_per_s), units::message_rate),
-        &shown(slowest(|delivery| delivery.messages_per_s), units::message_rate),
-        &shown(slowest(|delivery| delivery.payload_bits_per_s), units::bit_rate),
-        &shown(report.latency.iter().filter_map(|latency| latency.p99_us).reduce(f64::max), units::time),
-    ]);
+    let (worst, size_bytes) =
+        (figures::overall(&figures::by_port(report)), report.parameters.as_ref().map(|run| run.size_bytes));
+    let [lost, _, ready, rate, p99] = tables::cells(&worst);
+    let size = shown(size_bytes, |bytes| format!("{bytes} B"));
+    let receivers = figures::gated_deliveries(report).count().to_string();
+    let sent = shown(report.sent.as_ref().and_then(|sent| sent.messages_per_s), units::message_rate);
+    let payload =
+        shown(worst.messages_per_s.zip(size_bytes), |(rate, bytes)| units::bit_rate(rate * f64::from(bytes) * 8.0));
+    let line = row([report.verdict.word(), &size, &receivers, &lost, &ready, &sent, &rate, &payload, &p99]);
     if report.verdict == Verdict::Pass { line } else { line + findings(&report.findings).trim_start_matches('\n') }
 }
 
@@ -81,20 +68,12 @@ fn row(cells: [&str; 9]) -> String {
     )
 }
 
-pub fn shown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
-    value.map_or(UNMEASURED.into(), show)
-}
-
-pub fn verdict_line(report: &Report) -> String {
-    if let Some(mesh) = &report.mesh {
-        return verdict_line_or(report, super::mesh_summary::headline(report, mesh));
-    }
-    let gated: Vec<_> =
-        Delivery::by_receiver(&report.deliveries).filter(|rows| rows[0].standing == Standing::Gated).collect();
+fn headline(report: &Report) -> String {
+    let gated: Vec<_> = figures::gated_deliveries(report).collect();
     let total =
         |count: fn(&Delivery) -> u64| gated.iter().map(|rows| Delivery::sum(rows, count)).fold(0, u64::saturating_add);
     let found = report.rate_search.as_ref().and_then(|search| search.found_per_s);
-    let headline = match (report.trials_served, found) {
+    match (report.trials_served, found) {
         (Some(trials), _) => format!("took part in {} of settle", units::plural(trials, "trial")),
         (None, Some(rate)) => format!("every receiver takes {}", report.paced_rate(rate)),
         (None, None) if gated.is_empty() => "nothing here counts towards the sender's verdict".into(),
@@ -104,12 +83,11 @@ pub fn verdict_line(report: &Report) -> String {
             units::plural(total(|delivery| delivery.received), "message"),
             units::count(total(|delivery| delivery.lost.unwrap_or(0)))
         ),
-    };
-    verdict_line_or(report, headline)
+    }
 }
 
 /// The verdict with its cause, or with `good_news` when it has none.
-pub fn verdict_line_or(report: &Report, good_news: String) -> String {
+fn verdict_line(report: &Report, good_news: String) -> String {
     let headline = report.errors().next().map_or(good_news, |finding| finding.message.clone());
     format!("{}: {}{}", report.verdict.word(), printable(&headline), unchecked(report))
 }
@@ -128,7 +106,7 @@ fn unchecked(report: &Report) -> String {
 }
 
 /// Lines of a label and its text, after a blank line.
-pub fn labelled(lines: impl IntoIterator<Item = (&'static str, String)>) -> String {
+fn labelled(lines: impl IntoIterator<Item = (&'static str, String)>) -> String {
     let lines: String = lines.into_iter().map(|(label, text)| format!("{label:<6} {}\n", printable(&text))).collect();
     if lines.is_empty() { lines } else { format!("\n{lines}") }
 }
@@ -140,7 +118,7 @@ pub fn setting(report: &Report) -> Vec<(&'static str, String)> {
     report.port.iter().map(|port| ("Port", describe_port(port))).chain(group).collect()
 }
 
-pub fn describe_port(port: &Port) -> String {
+fn describe_port(port: &Port) -> String {
     let link = match (port.link_layer, port.lid) {
         (LinkLayer::Ethernet, _) => "RoCE".into(),
         (LinkLayer::Infiniband, lid) => format!("InfiniBand, LID {}", shown(lid, |lid| lid.to_string())),
@@ -176,17 +154,12 @@ fn timeline(report: &Report) -> Option<(&'static str, String)> {
     Some(("Ready", events.into_iter().fold(joined, step)))
 }
 
-fn sent(report: &Report) -> Option<(&'static str, String)> {
+pub fn sent(report: &Report) -> Option<(&'static str, String)> {
     let (sent, parameters) = (report.sent.as_ref()?, report.parameters.as_ref()?);
-    let line = format!(
-        "{} of {} bytes in {}: {}, {}",
-        units::plural(sent.messages, "message"),
-        parameters.size_bytes,
-        units::time(sent.duration_us as f64),
-        shown(sent.messages_per_s, units::message_rate),
-        shown(sent.payload_bits_per_s, units::bit_rate)
-    );
-    Some(("Sent", line))
+    let (messages, time) = (units::plural(sent.messages, "message"), units::time(sent.duration_us as f64));
+    let (rate, payload) =
+        (shown(sent.messages_per_s, units::message_rate), shown(sent.payload_bits_per_s, units::bit_rate));
+    Some(("Sent", format!("{messages} of {} bytes in {time}: {rate}, {payload}", parameters.size_bytes)))
 }
 
 fn paths(report: &Report) -> impl Iterator<Item = (&'static str, String)> {
@@ -199,18 +172,6 @@ fn paths(report: &Report) -> impl Iterator<Item = (&'static str, String)> {
     })
 }
 
-/// A table without borders: the first column to the left, numbers to the right. Cells are made printable.
-pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Option<String> {
-    let mut table = Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header(heading);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((if index == 0 { 0 } else { 2 }, 0));
-        column.set_cell_alignment(if index == 0 { CellAlignment::Left } else { CellAlignment::Right });
-    }
-    (table.row_count() > 0).then(|| table.trim_fmt())
-}
-
 fn deliveries(report: &Report) -> Option<String> {
     let mut receivers: Vec<_> = Delivery::by_receiver(&report.deliveries).collect();
     let hidden = receivers.len().saturating_sub(MAX_ROWS);
@@ -219,12 +180,8 @@ fn deliveries(report: &Report) -> Option<String> {
     }
     let rows = receivers.into_iter().take(MAX_ROWS).map(|rows| {
         let sum = |count: fn(&Delivery) -> u64| units::count(Delivery::sum(rows, count));
-        let standing = match rows[0].standing {
-            Standing::Gated => "",
-            Standing::Late => " (late)",
-            Standing::Unexpected => " (unexpected)",
-            Standing::Local => " (local)",
-        };
+        let standing = rows[0].standing;
+        let standing = if standing == Standing::Gated { String::new() } else { format!(" ({})", spelling(&standing)) };
         [
             format!("{}{standing}", rows[0].receiver),
             shown(Delivery::slowest_ready(rows), |ready| units::time(ready as f64)),
@@ -241,52 +198,27 @@ fn deliveries(report: &Report) -> Option<String> {
         std::array::from_fn(|column| if column == 0 { name.clone() } else { UNMEASURED.into() })
     });
     let heading = ["Receiver", "ready in", "received", "lost", "dup", "reorder", "corrupt", "rate"];
-    let table = table(heading, rows.chain(missing))?;
+    let table = Table::new(heading, rows.chain(missing)).text()?;
     Some(if hidden > 0 { format!("{table}\nand {hidden} more that did no worse") } else { table })
 }
 
 fn latencies(report: &Report) -> Option<String> {
-    let row = |latency: &Latency| {
-        let [min, p50, p99, p999, p9999, max] =
-            [latency.min_us, latency.p50_us, latency.p99_us, latency.p999_us, latency.p9999_us, latency.max_us]
-                .map(|time| shown(time, units::time));
-        [latency.receiver.to_string(), units::count(latency.answered), min, p50, p99, p999, p9999, max]
-    };
-    let table =
-        table(["Round trip", "echoes", "min", "p50", "p99", "p99.9", "p99.99", "max"], report.latency.iter().map(row))?;
-    Some(format!(
-        "{table}\nby the sender's {}, corrected for coordinated omission",
-        printable(&report.latency[0].clock)
-    ))
-}
-
-fn rate_steps(report: &Report) -> Option<String> {
-    let row = |step: &super::RateStep| {
-        let kind = if step.confirmation { "confirm" } else { "try" };
-        let result = if step.passed { "pass" } else { "fail" };
-        [
-            kind.into(),
-            units::message_rate(step.asked_per_s),
-            units::message_rate(step.sent_per_s),
-            units::count(step.lost),
-            result.into(),
-        ]
-    };
-    table(["Search", "asked", "sent", "lost", "result"], report.rate_search.as_ref()?.steps.iter().map(row))
+    let rows = report.latency.iter().map(|at| {
+        let times = [at.min_us, at.p50_us, at.p99_us, at.p999_us, at.p9999_us, at.max_us];
+        let [min, p50, p99, p999, p9999, max] = times.map(|time| shown(time, units::time));
+        [at.receiver.to_string(), units::count(at.answered), min, p50, p99, p999, p9999, max]
+    });
+    let table = Table::new(["Round trip", "echoes", "min", "p50", "p99", "p99.9", "p99.99", "max"], rows).text()?;
+    let clock = printable(&report.latency[0].clock);
+    Some(format!("{table}\nby the sender's {clock}, corrected for coordinated omission"))
 }
 
 /// The worst first, after a blank line.
 pub fn findings(findings: &[Finding]) -> String {
-    let mut sorted: Vec<_> = findings.iter().collect();
-    sorted.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+    let table = tables::findings(findings).first(MAX_FINDINGS);
     let mut text = String::from(if findings.is_empty() { "" } else { "\n" });
-    for finding in sorted.iter().take(MAX_FINDINGS) {
-        let severity = format!("{:?}", finding.severity).to_lowercase();
-        let [code, message, advice] = [&finding.code, &finding.message, &finding.advice].map(|text| printable(text));
-        let _ = writeln!(text, "{severity} {code}: {message}\n  {advice}");
+    for row in &table.rows {
+        let _ = writeln!(text, "{}: {}\n  {}", printable(&row[0]), printable(&row[1]), printable(&row[2]));
     }
-    if let hidden @ 1.. = findings.len().saturating_sub(MAX_FINDINGS) {
-        let _ = writeln!(text, "and {hidden} more in the JSON report");
-    }
-    text
+    text + &table.footnote().map_or(String::new(), |note| note + " in the JSON report\n")
 }

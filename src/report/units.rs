@@ -2,6 +2,12 @@
 
 use std::{fmt::Display, time::Duration};
 
+pub const UNMEASURED: &str = "-";
+
+pub fn shown<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or(UNMEASURED.into(), show)
+}
+
 /// With thousands separators.
 pub fn count(value: u64) -> String {
     let digits = value.to_string();

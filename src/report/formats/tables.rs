@@ -1,15 +1,24 @@
-//! The tables that the HTML page and the Markdown share.
+//! The tables that the terminal, the HTML page and the Markdown share.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
+
+use comfy_table::CellAlignment;
 
 use super::{
     figures::{self, Figures, Subject},
     setup::spelling,
 };
-use crate::report::{Report, Verdict, settle::Phase, summary::shown, units};
+use crate::{
+    model::printable,
+    report::{
+        Finding, Report, Verdict,
+        settle::{Phase, Settle},
+        units::{self, shown},
+    },
+};
 
 /// A longer table keeps its first rows, so the worst come first.
-const MAX_ROWS: usize = 32;
+pub const MAX_ROWS: usize = 32;
 
 /// Cells hold raw text, which each format escapes.
 pub struct Table {
@@ -28,6 +37,18 @@ impl Table {
         self.hidden += self.rows.len().saturating_sub(rows);
         self.rows.truncate(rows);
         self
+    }
+
+    /// For a terminal, without borders: the first column to the left, numbers to the right. `None` without rows.
+    pub fn text(&self) -> Option<String> {
+        let mut table = comfy_table::Table::new();
+        table.load_style(comfy_table::presets::NOTHING).set_header(self.heading.clone());
+        table.add_rows(self.rows.iter().map(|row| row.iter().map(|cell| printable(cell))));
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((if index == 0 { 0 } else { 2 }, 0));
+            column.set_cell_alignment(if index == 0 { CellAlignment::Left } else { CellAlignment::Right });
+        }
+        (!self.rows.is_empty()).then(|| table.trim_fmt())
     }
 
     pub fn footnote(&self) -> Option<String> {
@@ -54,7 +75,7 @@ pub fn labels(report: &Report) -> String {
     report.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
 
-fn cells(figures: &Figures) -> [String; 5] {
+pub fn cells(figures: &Figures) -> [String; 5] {
     [
         shown(figures.lost, units::count),
         shown(figures.loss_percent(), figures::percent),
@@ -85,9 +106,10 @@ pub fn runs(reports: &[Report], limit: usize) -> Table {
 
 /// Everything that one run has a table for.
 pub fn of_run(report: &Report) -> impl Iterator<Item = Table> {
-    [ports(report), phases(report), sleeps(report), search(report), findings(report)]
-        .into_iter()
-        .map(|table| table.first(MAX_ROWS))
+    let settle = report.settle.iter().filter(|settle| !settle.trials.is_empty());
+    let settle = settle.flat_map(|settle| [phases(settle), sleeps(settle)]);
+    let rest = [search(report), search_steps(report), findings(&report.findings)];
+    [ports(report)].into_iter().chain(settle).chain(rest).map(|table| table.first(MAX_ROWS))
 }
 
 fn ports(report: &Report) -> Table {
@@ -106,20 +128,25 @@ fn ports(report: &Report) -> Table {
     Table::new(["Port", "Lost", "Loss", "Ready in", "Rate", "p99"], missing.chain(present))
 }
 
-fn phases(report: &Report) -> Table {
-    let rows = report.settle.iter().flat_map(|settle| &settle.phases).map(|times| {
+pub fn phases(settle: &Settle) -> Table {
+    let rows = settle.phases.iter().map(|times| {
         let [min, p50, p90, p99, max] = [times.min_us, times.p50_us, times.p90_us, times.p99_us, times.max_us]
-            .map(|time| shown(time, |time| units::time(time as f64)));
-        let [finished, unfinished] = [times.finished, times.unfinished].map(units::count);
-        [times.phase.title().into(), finished, unfinished, min, p50, p90, p99, max]
+            .map(|time| time.map_or("never".into(), |time| units::time(time as f64)));
+        [times.phase.title().into(), min, p50, p90, p99, max, units::count(times.unfinished)]
     });
-    Table::new(["Phase", "Finished", "Unfinished", "min", "p50", "p90", "p99", "max"], rows)
+    Table::new(["Phase", "min", "p50", "p90", "p99", "max", "unfinished"], rows)
 }
 
-fn sleeps(report: &Report) -> Table {
-    let sleeps = report.settle.iter().flat_map(|settle| &settle.sleeps);
-    let rows = sleeps.map(|sleep| [units::time(sleep.sleep_us as f64), units::count(sleep.lossy_trials)]);
-    Table::new(["Pause after the join", "Trials that would lose messages"], rows)
+pub fn sleeps(settle: &Settle) -> Table {
+    let row = |wait: String, lossy: u64| {
+        [wait, units::count(lossy), format!("{:.1}%", lossy as f64 * 100.0 / settle.trials.len() as f64)]
+    };
+    let fixed = settle.sleeps.iter().map(|sleep| match sleep.sleep_us {
+        0 => row("not at all".into(), sleep.lossy_trials),
+        time => row(format!("sleeping {:?}", Duration::from_micros(time)), sleep.lossy_trials),
+    });
+    let for_sa = settle.lossy_after_sa.map(|lossy| row("for the SA alone".into(), lossy));
+    Table::new(["Waiting", "trials with loss", "share"], fixed.chain(for_sa))
 }
 
 fn search(report: &Report) -> Table {
@@ -130,8 +157,18 @@ fn search(report: &Report) -> Table {
     )
 }
 
-fn findings(report: &Report) -> Table {
-    let mut findings: Vec<_> = report.findings.iter().collect();
+pub fn search_steps(report: &Report) -> Table {
+    let rows = report.rate_search.iter().flat_map(|search| &search.steps).map(|step| {
+        let kind = if step.confirmation { "confirm" } else { "try" };
+        let [asked, sent] = [step.asked_per_s, step.sent_per_s].map(units::message_rate);
+        [kind.into(), asked, sent, units::count(step.lost), if step.passed { "pass" } else { "fail" }.into()]
+    });
+    Table::new(["Search", "asked", "sent", "lost", "result"], rows)
+}
+
+/// The worst first.
+pub fn findings(findings: &[Finding]) -> Table {
+    let mut findings: Vec<_> = findings.iter().collect();
     findings.sort_by_key(|finding| Reverse(finding.severity));
     let rows = findings.into_iter().map(|finding| {
         [format!("{} {}", spelling(&finding.severity), finding.code), finding.message.clone(), finding.advice.clone()]

@@ -15,8 +15,7 @@ use crate::{
             tables::Table,
         },
         mesh::{Matrix, Mesh},
-        summary::shown,
-        units,
+        units::{self, shown},
     },
 };
 

@@ -17,8 +17,8 @@ use crate::{
         Buckets, Delivery, Report, Verdict,
         formats::{figures, setup::spelling, tables},
         settle::Settle,
-        summary::{self, shown},
-        units,
+        summary,
+        units::{self, shown},
     },
 };
 
@@ -59,10 +59,7 @@ fn facts(report: &Report) -> Vec<(&'static str, String)> {
         let link = shown(environment.link_rate_bits_per_s, |rate| units::bit_rate(rate as f64));
         facts.push(("Host", format!("kernel {kernel}, driver {driver}, firmware {firmware}, link {link}")));
     }
-    if let Some((sent, parameters)) = report.sent.as_ref().zip(report.parameters.as_ref()) {
-        let (messages, time) = (units::plural(sent.messages, "message"), units::time(sent.duration_us as f64));
-        facts.push(("Sent", format!("{messages} of {} bytes in {time}", parameters.size_bytes)));
-    }
+    facts.extend(summary::sent(report));
     facts.extend(report.session.clone().map(|session| ("Session", session)));
     facts.extend((!report.labels.is_empty()).then(|| ("Labels", tables::labels(report))));
     facts

@@ -1,12 +1,10 @@
 //! The report of `settle` at a terminal.
 
-use super::{
-    Report,
-    settle::{PhaseTimes, Settle},
-    summary::{self, labelled, table},
-    units,
+use super::{findings, labelled, setting, verdict_line};
+use crate::{
+    model::{JoinOrder, Standing},
+    report::{Report, formats::tables, settle::Settle, units},
 };
-use crate::model::{JoinOrder, Standing};
 
 const BAR_WIDTH: usize = 40;
 /// The confidence of the bound on what the trials may have missed.
@@ -25,28 +23,12 @@ pub fn full(report: &Report, settle: &Settle) -> String {
         JoinOrder::Traffic => "a receiver joins a group that carries traffic",
     };
     let receivers = report.receivers.iter().filter(|receiver| receiver.standing == Standing::Gated).count();
-    let facts = summary::setting(report)
-        .into_iter()
-        .take(1)
-        .chain([("Trials", format!("{order}; {}", units::plural(receivers as u64, "receiver")))]);
-    let sections = [phases(settle), Some(histogram(settle)), sleeps(settle), promise(settle)];
+    let trials = format!("{order}; {}", units::plural(receivers as u64, "receiver"));
+    let facts = setting(report).into_iter().take(1).chain([("Trials", trials)]);
+    let sections =
+        [tables::phases(settle).text(), Some(histogram(settle)), tables::sleeps(settle).text(), confidence(settle)];
     let sections: String = sections.into_iter().flatten().map(|section| format!("\n{section}\n")).collect();
-    format!(
-        "{}\n{}{sections}{}",
-        summary::verdict_line_or(report, headline),
-        labelled(facts),
-        summary::findings(&report.findings)
-    )
-}
-
-fn phases(settle: &Settle) -> Option<String> {
-    let row = |times: &PhaseTimes| {
-        let shown = |time: Option<u64>| time.map_or("never".into(), |time| units::time(time as f64));
-        let [min, p50, p90, p99, max] =
-            [times.min_us, times.p50_us, times.p90_us, times.p99_us, times.max_us].map(shown);
-        [times.phase.title().into(), min, p50, p90, p99, max, units::count(times.unfinished)]
-    };
-    table(["Phase", "min", "p50", "p90", "p99", "max", "unfinished"], settle.phases.iter().map(row))
+    format!("{}\n{}{sections}{}", verdict_line(report, headline), labelled(facts), findings(&report.findings))
 }
 
 /// First deliveries, in buckets that end at 1, 2 and 5 of each decade.
@@ -69,21 +51,8 @@ fn histogram(settle: &Settle) -> String {
     format!("First delivery after the last join{}", rows.into_iter().map(bar).collect::<String>())
 }
 
-fn sleeps(settle: &Settle) -> Option<String> {
-    let row = |wait: String, lossy: u64| {
-        [wait, units::count(lossy), format!("{:.1}%", lossy as f64 * 100.0 / settle.trials.len() as f64)]
-    };
-    let fixed = settle.sleeps.iter().map(|sleep| match sleep.sleep_us {
-        0 => row("not at all".into(), sleep.lossy_trials),
-        time => row(format!("sleeping {:?}", std::time::Duration::from_micros(time)), sleep.lossy_trials),
-    });
-    table(
-        ["Waiting", "trials with loss", "share"],
-        fixed.chain(settle.lossy_after_sa.map(|lossy| row("for the SA alone".into(), lossy))),
-    )
-}
-
-fn promise(settle: &Settle) -> Option<String> {
+/// What the trials may have missed.
+fn confidence(settle: &Settle) -> Option<String> {
     let trials = settle.trials.len() as f64;
     // If a share p of joins is slower than all that were seen, n trials miss them with probability (1 - p)^n.
     let share = 1.0 - (1.0 - CONFIDENCE).powf(1.0 / trials);

@@ -2,14 +2,17 @@
 
 use std::fmt::Write;
 
-use super::{
-    Report,
-    formats::figures,
-    mesh::{Matrix, Mesh},
-    summary::{self, labelled, shown},
-    units::{self, names},
+use super::{findings, labelled, setting, verdict_line};
+use crate::{
+    measure::median,
+    model::printable,
+    report::{
+        Report,
+        formats::figures,
+        mesh::{Matrix, Mesh},
+        units::{self, names, shown},
+    },
 };
-use crate::measure::median;
 
 /// Up to here a matrix shows numbers, and up to the second a character for each pair.
 const RANKS_WITH_NUMBERS: usize = 8;
@@ -19,7 +22,7 @@ fn values(matrix: &Matrix) -> impl Iterator<Item = u64> {
     matrix.iter().flatten().flatten().copied()
 }
 
-pub fn headline(report: &Report, mesh: &Mesh) -> String {
+fn headline(report: &Report, mesh: &Mesh) -> String {
     let count = report.parameters.as_ref().and_then(|parameters| parameters.count).unwrap_or_default();
     format!(
         "{} between {} got {} each, {} lost",
@@ -45,7 +48,7 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
     let ready =
         spread(&mesh.join_to_ready_us, units::time).map(|text| ("Ready", format!("{text}; probes {gap} apart")));
     let rate = spread(&mesh.messages_per_s, units::message_rate).map(|text| ("Rate", text));
-    let facts = summary::setting(report).into_iter().chain([("Ranks", ranks)]).chain(ready).chain(rate);
+    let facts = setting(report).into_iter().chain([("Ranks", ranks)]).chain(ready).chain(rate);
 
     let count = report.parameters.as_ref().and_then(|parameters| parameters.count).unwrap_or(1).max(1);
     let loss_mark = |lost: u64| match lost {
@@ -69,7 +72,12 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
         0..=RANKS_WITH_MARKS => matrices.concat(),
         _ => "\n`mcast-probe report FILE --output mesh.html` draws the matrices of a saved report.\n".into(),
     };
-    format!("{}\n{}{matrices}{}", summary::verdict_line(report), labelled(facts), summary::findings(&report.findings))
+    format!(
+        "{}\n{}{matrices}{}",
+        verdict_line(report, headline(report, mesh)),
+        labelled(facts),
+        findings(&report.findings)
+    )
 }
 
 /// A row for each sender, and a column for each rank.
@@ -84,7 +92,7 @@ fn grid(
     let (ranks, is_small) = (mesh.ranks.len().min(RANKS_WITH_MARKS), mesh.ranks.len() <= RANKS_WITH_NUMBERS);
     let host =
         |rank: u32| mesh.ranks.get(rank as usize).and_then(|rank| rank.port.as_ref()).map_or("?", |port| &port.host);
-    let label = |&rank: &u32| crate::model::printable(&format!("{rank:>2} {}", host(rank)));
+    let label = |&rank: &u32| printable(&format!("{rank:>2} {}", host(rank)));
     let labels: Vec<_> = mesh.senders.iter().take(RANKS_WITH_MARKS).map(label).collect();
     let width = labels.iter().map(|label| label.chars().count()).max().unwrap_or_default();
     let (legend, heading): (_, String) = match is_small {
