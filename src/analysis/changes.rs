@@ -13,10 +13,10 @@ const WHOLE_RUN: &str = "run";
 
 /// For each place, and each fact about it, the values that the runs had.
 #[derive(Default)]
-pub struct Facts(BTreeMap<String, Place>);
+pub struct Facts(BTreeMap<String, PlaceFacts>);
 
 #[derive(Default)]
-struct Place(BTreeMap<String, BTreeSet<String>>);
+struct PlaceFacts(BTreeMap<String, BTreeSet<String>>);
 
 #[derive(Debug, Serialize)]
 pub struct Change {
@@ -28,7 +28,7 @@ pub struct Change {
     pub current: Vec<String>,
 }
 
-impl Place {
+impl PlaceFacts {
     fn note(&mut self, what: &str, value: Option<impl ToString>) {
         let Some(value) = value.map(|value| value.to_string()) else { return };
         match self.0.get_mut(what) {
@@ -58,7 +58,7 @@ fn bit_rate(bits_per_s: u64) -> String {
 }
 
 impl Facts {
-    fn port(&mut self, port: &Port) -> &mut Place {
+    fn port(&mut self, port: &Port) -> &mut PlaceFacts {
         self.0.entry(port.to_string()).or_default()
     }
 
@@ -115,7 +115,7 @@ impl Facts {
         for (place, before, after) in self.0.iter().filter_map(|(at, before)| Some((at, before, current.0.get(at)?))) {
             let names: BTreeSet<_> = before.0.keys().chain(after.0.keys()).collect();
             for what in names.into_iter().filter(|&what| before.0.get(what) != after.0.get(what)) {
-                let values = |side: &Place| side.0.get(what).into_iter().flatten().cloned().collect();
+                let values = |side: &PlaceFacts| side.0.get(what).into_iter().flatten().cloned().collect();
                 let (place, what) = (place.clone(), what.clone());
                 changes.push(Change { place, what, baseline: values(before), current: values(after) });
             }

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 pub use super::changes::Change;
 use super::{
-    runs::{Runs, Series},
+    runs::{Runs, SetupRuns},
     shift,
     tolerance::Tolerance,
 };
@@ -16,7 +16,7 @@ use crate::{
     report::{
         formats::{
             figures::{Metric, Subject, Unit},
-            setup::Setup,
+            setup::RunSetup,
         },
         units,
     },
@@ -40,7 +40,7 @@ pub struct Rules<'a> {
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
-    pub verdict: Verdict,
+    pub verdict: Conclusion,
     pub baseline_runs: u64,
     pub current_runs: u64,
     /// On each side, for an interval in every row.
@@ -55,7 +55,7 @@ pub struct Comparison {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum Conclusion {
     Pass,
     Fail,
     TooFewRuns,
@@ -110,7 +110,7 @@ pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result
     }
     ensure!(baseline.count() > 0, "no run of the baseline measured a receiver that counts towards its verdict");
     check_setups(baseline, current)?;
-    let titles = Setup::titles(baseline.series.keys());
+    let titles = RunSetup::titles(baseline.series.keys());
     let (mut problems, mut notes) = (current.failures.clone(), notes(baseline, current));
     problems.extend(missing_runs(baseline, current).filter(|_| !rules.partial));
     let mut questions = Vec::new();
@@ -143,11 +143,11 @@ pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result
     };
     let rows: Vec<_> = questions.iter().map(answer).collect();
     let verdict = match rows.iter().map(|row| row.verdict).min() {
-        _ if !problems.is_empty() => Verdict::Fail,
-        Some(Judgement::Regressed) => Verdict::Fail,
-        Some(Judgement::TooFewRuns) => Verdict::TooFewRuns,
-        Some(Judgement::Unclear) if rules.strict => Verdict::TooFewRuns,
-        _ => Verdict::Pass,
+        _ if !problems.is_empty() => Conclusion::Fail,
+        Some(Judgement::Regressed) => Conclusion::Fail,
+        Some(Judgement::TooFewRuns) => Conclusion::TooFewRuns,
+        Some(Judgement::Unclear) if rules.strict => Conclusion::TooFewRuns,
+        _ => Conclusion::Pass,
     };
     Ok(Comparison {
         verdict,
@@ -214,7 +214,7 @@ fn judge([least, most]: [f64; 2], likely_least: f64, tolerance: f64) -> Judgemen
 /// Every current setup needs a baseline. One that only the baseline has is a missing run when it is another size or
 /// another command, and otherwise a mistake.
 fn check_setups(baseline: &Runs, current: &Runs) -> anyhow::Result<()> {
-    fn nearest<'a>(setup: &Setup, side: &'a Runs) -> Option<&'a Setup> {
+    fn nearest<'a>(setup: &RunSetup, side: &'a Runs) -> Option<&'a RunSetup> {
         side.series.keys().min_by_key(|other| (!other.is_same_command(setup), other.differences(setup).len()))
     }
     let mut new = current.series.keys().filter(|setup| !baseline.series.contains_key(setup));
@@ -243,10 +243,16 @@ fn missing_runs<'a>(baseline: &'a Runs, current: &'a Runs) -> impl Iterator<Item
     })
 }
 
-fn check_attendance(title: &str, before: &Series, after: &Series, problems: &mut Vec<String>, notes: &mut Vec<String>) {
+fn check_attendance(
+    title: &str,
+    before: &SetupRuns,
+    after: &SetupRuns,
+    problems: &mut Vec<String>,
+    notes: &mut Vec<String>,
+) {
     for (subject, &attended) in &before.attendance {
         let found = after.attendance.get(subject).copied().unwrap_or(0);
-        // A port that the baseline has only now and then, as with two senders in one folder, may be so again.
+        // A port that is in only some baseline runs, as with two senders in one folder, need not be in all now.
         if found == 0 || found < after.runs && attended >= before.runs {
             let (absent, runs) = (after.runs - found, units::plural(after.runs, "current run"));
             problems.push(format!("{title}: {subject} is missing from {absent} of {runs}"));

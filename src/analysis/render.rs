@@ -2,14 +2,14 @@
 
 use maud::html;
 
-use super::comparison::{Change, Comparison, Judgement, Row, Verdict};
+use super::comparison::{Change, Comparison, Conclusion, Judgement, Row};
 use crate::{
     model::printable,
     report::{
         formats::{
             self, csv,
             figures::{self, Subject, Unit},
-            junit::{self, Case, Outcome, Suite},
+            junit::{self, Case, CaseResult, Suite},
             setup::spelling,
             tables::Table,
         },
@@ -71,18 +71,18 @@ impl Comparison {
         let figures = units::plural(self.rows.len() as u64, "figure");
         let (regressed, unclear) = (self.count(Judgement::Regressed), self.count(Judgement::Unclear));
         match self.verdict {
-            Verdict::Fail if self.problems.is_empty() => format!("FAIL: {regressed} of {figures} regressed"),
-            Verdict::Fail => {
+            Conclusion::Fail if self.problems.is_empty() => format!("FAIL: {regressed} of {figures} regressed"),
+            Conclusion::Fail => {
                 format!("FAIL: runs or receivers are missing or failed; {regressed} of {figures} regressed")
             }
-            Verdict::TooFewRuns if self.count(Judgement::TooFewRuns) > 0 => {
+            Conclusion::TooFewRuns if self.count(Judgement::TooFewRuns) > 0 => {
                 format!("TOO FEW RUNS: {} on each side are needed for {figures}", self.runs_needed)
             }
-            Verdict::TooFewRuns => format!("TOO FEW RUNS: {unclear} of {figures} too noisy to tell"),
-            Verdict::Pass if unclear > 0 => {
+            Conclusion::TooFewRuns => format!("TOO FEW RUNS: {unclear} of {figures} too noisy to tell"),
+            Conclusion::Pass if unclear > 0 => {
                 format!("PASS: no regression shown; {unclear} of {figures} too noisy to tell")
             }
-            Verdict::Pass => format!("PASS: no regression in {figures}"),
+            Conclusion::Pass => format!("PASS: no regression in {figures}"),
         }
     }
 
@@ -136,7 +136,7 @@ impl Comparison {
 
     pub fn html(&self) -> String {
         let body = html! { p { (self.method()) } @for table in self.tables() { (formats::html::table(&table)) } };
-        formats::html::page(&self.headline(), self.verdict == Verdict::Pass, &body)
+        formats::html::page(&self.headline(), self.verdict == Conclusion::Pass, &body)
     }
 
     pub fn csv(&self) -> String {
@@ -162,18 +162,18 @@ impl Comparison {
         let row_case = |row: &Row| {
             let [name, metric, baseline, current, change, interval, tolerance, verdict] = row.cells(true);
             let outcome = match row.verdict {
-                Judgement::Regressed => Outcome::Failed,
-                Judgement::TooFewRuns => Outcome::Error,
-                Judgement::Unclear if self.verdict == Verdict::TooFewRuns => Outcome::Error,
-                Judgement::Unclear => Outcome::Skipped,
-                Judgement::Improved | Judgement::Ok => Outcome::Passed,
+                Judgement::Regressed => CaseResult::Failed,
+                Judgement::TooFewRuns => CaseResult::Error,
+                Judgement::Unclear if self.verdict == Conclusion::TooFewRuns => CaseResult::Error,
+                Judgement::Unclear => CaseResult::Skipped,
+                Judgement::Improved | Judgement::Ok => CaseResult::Passed,
             };
             let message = format!("{verdict}: {baseline} to {current}, {change} ({interval}), tolerance {tolerance}");
             Case { name: format!("{name} {metric}"), outcome, message }
         };
         let complete = Case {
             name: "every run and receiver is present and passed".into(),
-            outcome: if self.problems.is_empty() { Outcome::Passed } else { Outcome::Failed },
+            outcome: if self.problems.is_empty() { CaseResult::Passed } else { CaseResult::Failed },
             message: self.problems.join("; "),
         };
         let property =

@@ -10,14 +10,14 @@ use crate::report::{
     Report, Role, SeriesPlace, Verdict,
     formats::{
         figures::{self, Samples, Subject},
-        setup::Setup,
+        setup::RunSetup,
     },
 };
 
 #[derive(Default)]
 pub struct Runs {
     /// By setup, the runs that were measured to their end.
-    pub(super) series: BTreeMap<Setup, Series>,
+    pub(super) series: BTreeMap<RunSetup, SetupRuns>,
     /// A line for each report that did not pass.
     pub(super) failures: Vec<String>,
     /// Reports that repeat another, and are left out.
@@ -29,7 +29,7 @@ pub struct Runs {
 }
 
 #[derive(Default)]
-pub(super) struct Series {
+pub(super) struct SetupRuns {
     pub runs: u64,
     /// In how many of the runs each port took part.
     pub attendance: BTreeMap<Subject, u64>,
@@ -40,7 +40,7 @@ pub(super) struct Series {
 struct Measured {
     id: Option<String>,
     role: Role,
-    setup: Setup,
+    setup: RunSetup,
     subjects: Vec<Subject>,
     samples: Samples,
 }
@@ -82,7 +82,7 @@ impl Runs {
         (!samples.is_empty()).then(|| Measured {
             id: report.run_id.clone(),
             role: report.role,
-            setup: Setup::of(report),
+            setup: RunSetup::of(report),
             subjects: ports.into_keys().collect(),
             samples,
         })

@@ -7,7 +7,7 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, ensure};
 use clap::ArgAction;
 
-use super::keys::{Config, Format, TypedKey, c_number, small_number};
+use super::keys::{Config, FileKind, TypedKey, c_number, small_number};
 use crate::{
     commands::cc::{self, Query},
     fabric::{
@@ -101,8 +101,8 @@ pub struct CcArgs {
 impl CcArgs {
     pub fn run(&self) -> anyhow::Result<ExitCode> {
         let mut config = Config::system()?;
-        self.config.iter().try_for_each(|path| config.read(path, Format::Ibdiag))?;
-        self.key_file.iter().try_for_each(|path| config.read(path, Format::KeyFile))?;
+        self.config.iter().try_for_each(|path| config.read(path, FileKind::Ibdiag))?;
+        self.key_file.iter().try_for_each(|path| config.read(path, FileKind::KeyFile))?;
         let Err(error) = self.query(config).and_then(|query| cc::run(query, &self.target)) else {
             return Ok(ExitCode::SUCCESS);
         };

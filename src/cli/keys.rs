@@ -65,7 +65,7 @@ impl KeyArgs {
 
     fn load_over(&self, mut config: Config) -> anyhow::Result<Keys> {
         if let Some(path) = &self.key_file {
-            config.read(path, Format::KeyFile)?;
+            config.read(path, FileKind::KeyFile)?;
         }
         let choose = |typed: Option<TypedKey>, flag, fallback| typed.map_or(Ok(fallback), |typed| typed.key(flag));
         Ok(Keys {
@@ -77,7 +77,7 @@ impl KeyArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub enum FileKind {
     /// Shared with other programs, so lines that are not ours are passed over.
     Ibdiag,
     /// Keys alone, so any other line is a mistake.
@@ -98,12 +98,12 @@ impl Config {
     pub fn system() -> anyhow::Result<Self> {
         let mut config = Self::default();
         if File::open(IBDIAG_CONF).is_ok() {
-            config.read(Path::new(IBDIAG_CONF), Format::Ibdiag)?;
+            config.read(Path::new(IBDIAG_CONF), FileKind::Ibdiag)?;
         }
         Ok(config)
     }
 
-    pub fn read(&mut self, path: &Path, format: Format) -> anyhow::Result<()> {
+    pub fn read(&mut self, path: &Path, format: FileKind) -> anyhow::Result<()> {
         let mut bytes = Vec::new();
         let read = |file: File| -> io::Result<_> { file.take(LONGEST_FILE + 1).read_to_end(&mut bytes) };
         // A key given in place of its file's name must not be printed either.
@@ -123,14 +123,14 @@ impl Config {
         Ok(())
     }
 
-    fn set(&mut self, line: &str, format: Format) -> anyhow::Result<()> {
+    fn set(&mut self, line: &str, format: FileKind) -> anyhow::Result<()> {
         let (name, value) = line.split_once('=').map_or(("", ""), |(name, value)| (name.trim(), value.trim()));
         let key = || TypedKey(c_number(value).map(SecretKey::new)).key(name);
         match name {
             "sa_key" => self.keys.sa = key()?,
             "m_key" => self.keys.m = key()?,
             "cc_key" => self.keys.cc = key()?,
-            _ if format == Format::KeyFile => bail!("expected sa_key=KEY, m_key=KEY or cc_key=KEY"),
+            _ if format == FileKind::KeyFile => bail!("expected sa_key=KEY, m_key=KEY or cc_key=KEY"),
             "CA" => self.device = Some(value.into()),
             "Port" => self.port = Some(small_number(value).context("Port must be a number from 0 to 255")?),
             "timeout" => self.timeout_ms = Some(small_number(value).context("timeout must be in milliseconds")?),
@@ -197,7 +197,7 @@ mod tests {
 
     #[test]
     fn refuses_an_endless_file() {
-        let error = Config::default().read(Path::new("/dev/zero"), Format::KeyFile).unwrap_err();
+        let error = Config::default().read(Path::new("/dev/zero"), FileKind::KeyFile).unwrap_err();
         assert_eq!(error.to_string(), "/dev/zero is longer than 64 KiB");
     }
 }

@@ -10,13 +10,13 @@ use anyhow::{Context, anyhow, bail};
 
 use crate::{
     diagnosis::sa::SaError,
-    fabric::congestion::query::{Access, Dump, Node, QueryError, Target},
+    fabric::congestion::query::{Access, CcNode, Dump, QueryError, Target},
     mad::{
         Client, MadError,
         congestion::Attribute,
         umad::{self, UmadPort},
     },
-    model::{Lid, congestion::Outcome, printable},
+    model::{Lid, congestion::ReadStatus, printable},
 };
 
 type Answer = (Attribute, Result<Dump, QueryError>);
@@ -41,7 +41,7 @@ pub struct Query {
 pub fn run(query: Query, typed_target: &str) -> anyhow::Result<()> {
     let (client, port) = (connect(&query)?, query.switch_port);
     let mut node =
-        Node::find(client, query.target, query.access).with_context(|| format!("cannot resolve {typed_target}"))?;
+        CcNode::find(client, query.target, query.access).with_context(|| format!("cannot resolve {typed_target}"))?;
     if query.verbose {
         eprintln!("target: LID {}", node.lid());
     }
@@ -61,10 +61,10 @@ pub fn run(query: Query, typed_target: &str) -> anyhow::Result<()> {
 }
 
 /// A node that ignores CongestionInfo is asked nothing more: the key may be wrong, and each try may raise a trap.
-fn everything(node: &mut Node, port: Option<u8>) -> anyhow::Result<Vec<Answer>> {
+fn everything(node: &mut CcNode, port: Option<u8>) -> anyhow::Result<Vec<Answer>> {
     let is_switch = node.info().with_context(|| format!("LID {}", node.lid()))?.is_switch;
     let info = node.dump(Attribute::CongestionInfo, None);
-    let silent = info.as_ref().is_err_and(|error| error.outcome() == Outcome::TimedOut);
+    let silent = info.as_ref().is_err_and(|error| error.outcome() == ReadStatus::TimedOut);
     let mut info = Some(info);
     let answer = |attribute| match info.take_if(|_| attribute == Attribute::CongestionInfo) {
         Some(info) => (attribute, info),
@@ -80,8 +80,8 @@ fn verdict(lid: Lid, answers: &[Answer]) -> anyhow::Result<()> {
     for (attribute, answer) in answers {
         let Err(error) = answer else { continue };
         let hint = match error.outcome() {
-            Outcome::Unsupported if any_read => continue,
-            Outcome::TimedOut => "; no node has that LID, it has no congestion control, or it needs its CC_Key (-c)",
+            ReadStatus::Unsupported if any_read => continue,
+            ReadStatus::TimedOut => "; no node has that LID, it has no congestion control, or it needs its CC_Key (-c)",
             _ => "",
         };
         bail!("{} from LID {lid}: {error}{hint}", attribute.name());

@@ -4,7 +4,7 @@ use std::{panic, path::PathBuf, process::ExitCode, slice, thread};
 
 use super::destinations::{Destinations, print};
 use crate::analysis::{
-    comparison::{self, Comparison, Rules, Verdict},
+    comparison::{self, Comparison, Conclusion, Rules},
     read,
     runs::Runs,
 };
@@ -37,9 +37,9 @@ pub fn run(
     destinations.write(|format| render(format, &comparison))?;
     print(&render(printed, &comparison))?;
     Ok(ExitCode::from(match comparison.verdict {
-        Verdict::Pass => 0,
-        Verdict::Fail => 1,
-        Verdict::TooFewRuns => 5,
+        Conclusion::Pass => 0,
+        Conclusion::Fail => 1,
+        Conclusion::TooFewRuns => 5,
     }))
 }
 

@@ -8,7 +8,7 @@ use crate::{
     report::{Verdict, summary, units},
     session::{
         self,
-        doctor::{self, Check, Checkup, PortCheckup, Status},
+        doctor::{self, Check, CheckStatus, Checkup, PortCheckup},
         interrupt::Interrupt,
         station::Setup,
     },
@@ -52,9 +52,9 @@ fn section(title: &str, checks: &[Check]) -> String {
     let mut text = format!("\n{}\n", printable(title));
     for check in checks {
         let status = match check.status {
-            Status::Ok => "ok",
-            Status::Warning => "WARN",
-            Status::Failed => "FAIL",
+            CheckStatus::Ok => "ok",
+            CheckStatus::Warning => "WARN",
+            CheckStatus::Failed => "FAIL",
         };
         let _ = writeln!(text, "  {status:<4}  {:<16}  {}", check.name, printable(&check.detail));
     }

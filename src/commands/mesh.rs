@@ -7,7 +7,7 @@ use anyhow::ensure;
 use crate::{
     cli::{
         common::{self, GroupArgs, OutputArgs, SpreadArgs},
-        launcher::{self, Place},
+        launcher::{self, JobRank},
         mesh::MeshArgs,
     },
     model::Parameters,
@@ -21,7 +21,7 @@ const JOB_GROUPS: (Ipv4Addr, u32) = (Ipv4Addr::new(239, 255, 128, 0), 1 << 14);
 
 pub fn run(args: &MeshArgs) -> anyhow::Result<ExitCode> {
     let place = match args.rank.zip(args.ranks) {
-        Some((rank, ranks)) => Place { rank, ranks, job: String::new() },
+        Some((rank, ranks)) => JobRank { rank, ranks, job: String::new() },
         None => launcher::place(|name| env::var(name).ok())?,
     };
     let options = options(args, &place)?;
@@ -53,7 +53,7 @@ pub fn run(args: &MeshArgs) -> anyhow::Result<ExitCode> {
     })?
 }
 
-fn options(args: &MeshArgs, &Place { rank, ranks, .. }: &Place) -> anyhow::Result<Options> {
+fn options(args: &MeshArgs, &JobRank { rank, ranks, .. }: &JobRank) -> anyhow::Result<Options> {
     ensure!(
         (2..=MAX_RANKS.into()).contains(&ranks),
         "a mesh has from 2 to {MAX_RANKS} ranks, and this job has {ranks}"

@@ -3,25 +3,25 @@
 use super::{Code, Finding};
 use crate::model::{
     LinkLayer, Port,
-    congestion::{Irregularity, Outcome, Readings, SWITCH_PORT, Snapshot, SwitchPort},
+    congestion::{Irregularity, ReadStatus, Readings, SWITCH_PORT, Snapshot, SwitchPort},
     counters,
 };
 
 /// The four ports on a delivery's way whose counters can be read.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Place {
+enum Position {
     Sender,
     SenderSwitch,
     ReceiverSwitch,
     Receiver,
 }
 
-use Place::{Receiver, ReceiverSwitch, Sender, SenderSwitch};
+use Position::{Receiver, ReceiverSwitch, Sender, SenderSwitch};
 
 struct Rule {
     code: Code,
     /// The counters that count at each place. A switch port's "receive" side faces its host's "send" side.
-    watch: &'static [(Place, &'static [&'static str])],
+    watch: &'static [(Position, &'static [&'static str])],
     /// Completes "loss at <receiver> points to".
     cause: &'static str,
     advice: &'static str,
@@ -89,7 +89,7 @@ const RULES: &[Rule] = &[
 ];
 
 struct Site<'a> {
-    place: Place,
+    place: Position,
     name: String,
     readings: &'a Readings,
 }
@@ -108,9 +108,9 @@ impl Site<'_> {
 }
 
 /// One end of a delivery, with its snapshot if one was taken.
-type End<'a> = (&'a Port, Option<&'a Snapshot>);
+type PortSnapshot<'a> = (&'a Port, Option<&'a Snapshot>);
 
-fn sites<'a>((port, snapshot): End<'a>, own: Place, facing: Place) -> Vec<Site<'a>> {
+fn sites<'a>((port, snapshot): PortSnapshot<'a>, own: Position, facing: Position) -> Vec<Site<'a>> {
     let Some(snapshot) = snapshot else { return Vec::new() };
     let switch =
         |at: &'a SwitchPort| Site { place: facing, name: format!("{at}, which faces {port}"), readings: &at.readings };
@@ -118,15 +118,15 @@ fn sites<'a>((port, snapshot): End<'a>, own: Place, facing: Place) -> Vec<Site<'
     [host].into_iter().chain(snapshot.switch_port.as_ref().map(switch)).collect()
 }
 
-fn rises(sites: &[Site], watch: &[(Place, &[&str])]) -> Option<String> {
-    let at = |&(place, names): &(Place, &[&str])| sites.iter().find(|site| site.place == place)?.rises(names);
+fn rises(sites: &[Site], watch: &[(Position, &[&str])]) -> Option<String> {
+    let at = |&(place, names): &(Position, &[&str])| sites.iter().find(|site| site.place == place)?.rises(names);
     let mut seen: Vec<_> = watch.iter().filter_map(at).collect();
     seen.dedup();
     (!seen.is_empty()).then(|| seen.join("; "))
 }
 
 /// For a receiver that lost messages: where the evidence points, or that there is none. Never empty.
-pub fn of_loss(sender: End, receiver: End, queue_ran_low: bool) -> Vec<Finding> {
+pub fn of_loss(sender: PortSnapshot, receiver: PortSnapshot, queue_ran_low: bool) -> Vec<Finding> {
     let mut all = sites(sender, Sender, SenderSwitch);
     all.extend(sites(receiver, Receiver, ReceiverSwitch));
     let by_rule = |rule: &Rule| {
@@ -150,10 +150,10 @@ pub fn of_loss(sender: End, receiver: End, queue_ran_low: bool) -> Vec<Finding> 
 
 /// The queue's low-water mark is only a bound, and reaches 0 without an overflow too. So it is no cause, and a driver
 /// that counts overflows overrules it.
-fn possible_overflow((receiver, snapshot): End) -> Option<Finding> {
+fn possible_overflow((receiver, snapshot): PortSnapshot) -> Option<Finding> {
     let unknown = match snapshot {
         Some(snapshot) if snapshot.own_drops().is_some() => return None,
-        Some(snapshot) if snapshot.status == Outcome::Read => "this driver has no counter to tell",
+        Some(snapshot) if snapshot.status == ReadStatus::Read => "this driver has no counter to tell",
         _ => "no counter was read that could tell",
     };
     let message = format!("the receiver's own queue at {receiver} ran low and may have overflowed, but {unknown}");
@@ -208,7 +208,7 @@ pub fn unread(port: &Port, snapshot: &Snapshot) -> Option<Finding> {
     let sites = sites((port, Some(snapshot)), Receiver, ReceiverSwitch);
     let mut gaps = Vec::new();
     for site in &sites {
-        for outcome in [Outcome::Denied, Outcome::TimedOut, Outcome::Failed] {
+        for outcome in [ReadStatus::Denied, ReadStatus::TimedOut, ReadStatus::Failed] {
             let attributes = site.readings.attributes.iter().filter(|(_, found)| **found == outcome);
             let names: Vec<_> =
                 attributes.map(|(name, _)| if name == SWITCH_PORT { "the switch port" } else { name }).collect();

@@ -4,7 +4,7 @@
 use std::{io, net::IpAddr};
 
 use super::{Code, Finding, sa::SaError};
-use crate::model::{Gid, GroupName, GroupRecord, Lid, LocalPort, PKey, PortSpace, QKey, Status};
+use crate::model::{Gid, GroupName, GroupRecord, Lid, LocalPort, MadStatus, PKey, PortSpace, QKey};
 
 /// The kernel's internal ENOTSUPP, which has no name in libc.
 const NOT_SUPPORTED: i32 = 524;
@@ -163,7 +163,7 @@ impl FailedJoin<'_> {
             )));
         }
         match sa.try_creating_a_group(self.local.pkey) {
-            Err(SaError::Refused(Status::SA_NO_RESOURCES)) => Ok(Some(Code::NoMlidLeft.finding(
+            Err(SaError::Refused(MadStatus::SA_NO_RESOURCES)) => Ok(Some(Code::NoMlidLeft.finding(
                 "the SA cannot create a group: every multicast LID that the switches can hold is in use",
                 "List the groups with `saquery -g` and end those not needed, or use one that exists. IPv6 takes a \
                  group for each host, unless OpenSM has `consolidate_ipv6_snm_req TRUE`.",

@@ -2,7 +2,7 @@
 
 use super::{Code, Finding};
 use crate::{
-    model::{Port, congestion::Outcome},
+    model::{Port, congestion::ReadStatus},
     report::{Report, SaStatus},
 };
 
@@ -29,7 +29,7 @@ impl Required {
         report: &Report,
         mut ports: impl Iterator<Item = &'a Port>,
     ) -> Result<(), Finding> {
-        let is_read = |port| report.snapshot_of(port).is_some_and(|read| read.congestion_control == Outcome::Read);
+        let is_read = |port| report.snapshot_of(port).is_some_and(|read| read.congestion_control == ReadStatus::Read);
         let Some(port) = ports.find(|port| self.congestion_control && !is_read(port)) else { return Ok(()) };
         let message = format!("--require cc was given, and the congestion control state of {port} could not be read");
         Err(Code::CcRequired.finding(message, "`congestion[].attributes` in the report gives each outcome."))

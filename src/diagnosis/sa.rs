@@ -4,14 +4,15 @@ use std::io;
 
 use super::{Code, Finding};
 use crate::{
-    model::{Gid, Group, Lid, LocalPort, Status},
+    model::{Gid, Group, Lid, LocalPort, MadStatus},
     report::units,
 };
 
 const UMAD_ADVICE: &str = "The nodes /dev/infiniband/umad* are root-only by default, and a container must be given \
     them. Run as root, or put the udev rule KERNEL==\"umad*\", GROUP=\"rdma\", MODE=\"0660\" in \
-    /etc/udev/rules.d/70-umad.rules, join that group and run `udevadm trigger -s infiniband_mad`. The risk: its members \
-    can then send any management packet, and so reconfigure or disable ports and switches that no M_Key protects.";
+    /etc/udev/rules.d/70-umad.rules, join that group and run `udevadm trigger -s infiniband_mad`. The risk: its \
+    members can then send any management packet, and so reconfigure or disable ports and switches that no M_Key \
+    protects.";
 
 #[derive(Debug, thiserror::Error)]
 pub enum SaError {
@@ -34,7 +35,7 @@ pub enum SaError {
     #[error("the SA's reply was cut short, so it cannot be relied on")]
     Truncated,
     #[error("the SA refused the query with {0}")]
-    Refused(Status),
+    Refused(MadStatus),
     #[error("the SA's reply is unusable: {0}")]
     Malformed(&'static str),
 }
@@ -46,7 +47,7 @@ impl SaError {
 
     /// Whether the same question may be answered a little later.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Silent(_) | Self::Busy | Self::NoSubnetManager | Self::Refused(Status::SA_NO_RESOURCES))
+        matches!(self, Self::Silent(_) | Self::Busy | Self::NoSubnetManager | Self::Refused(MadStatus::SA_NO_RESOURCES))
     }
 
     pub fn finding(&self) -> Finding {

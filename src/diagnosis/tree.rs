@@ -10,8 +10,8 @@ pub fn gap(path: &MulticastPath, receiver: impl Display) -> Option<Finding> {
     let (gap, mlid) = (path.first_gap()?, path.mlid.0);
     let message =
         format!("{} does not forward MLID {mlid:#06x} from port {} towards {receiver}", gap.switch, gap.in_port);
-    let advice = "The subnet manager has not programmed it: it may be in a sweep, or the receiver is no member. See its \
-        log, and the switch's table with";
+    let advice = "The subnet manager has not programmed it: it may be in a sweep, or the receiver is no member. \
+        See its log, and the switch's table with";
     Some(Code::SwitchNotForwarding.finding(message, format!("{advice} `ibroute -M {}`.", gap.switch.lid)))
 }
 

@@ -6,7 +6,7 @@ use super::Keys;
 use crate::{
     diagnosis::{join::AskSa, sa::SaError},
     mad::{
-        Address, Client, Mad, MadError, Method, Patience, PortState, Status,
+        Client, Mad, MadAddress, MadError, MadStatus, Method, Patience, UmadState,
         class_port_info::{self, Capabilities},
         link_record::{self, LinkRecord},
         mc_member_record::{self, MemberRecord},
@@ -25,10 +25,10 @@ const HAS_SEND_ONLY_FULL_MEMBERS: u32 = 1 << 12;
 
 pub struct Sa {
     client: Client,
-    state: PortState,
+    state: UmadState,
     grh_required: bool,
     /// Forgotten after a timeout, since another SM may have taken over.
-    address: Option<Address>,
+    address: Option<MadAddress>,
     key: SecretKey,
     key_was_refused: bool,
 }
@@ -61,7 +61,7 @@ impl Sa {
     pub fn group(&mut self, mgid: Gid) -> Result<Option<GroupRecord>, SaError> {
         let record = match self.get(&mc_member_record::by_group(Method::Get, mgid)) {
             // An SA that trusts keyless requests has a record for each member. Any of them describes the group.
-            Err(SaError::Refused(Status::SA_TOO_MANY_RECORDS)) => {
+            Err(SaError::Refused(MadStatus::SA_TOO_MANY_RECORDS)) => {
                 Some(self.ask(&mc_member_record::by_group(Method::GetTable, mgid), QUICK, sa::record)?)
             }
             other => other?,
@@ -84,12 +84,12 @@ impl Sa {
             table = self.ask(&request, KEYED, sa::table);
         }
         let records = match table {
-            Err(SaError::Silent(_) | SaError::Refused(Status::SA_DENIED)) if has_key => {
+            Err(SaError::Silent(_) | SaError::Refused(MadStatus::SA_DENIED)) if has_key => {
                 self.key_was_refused = true;
                 return Err(SaError::WrongKey);
             }
-            Err(SaError::Refused(Status::SA_DENIED)) => return Err(SaError::KeyNeeded),
-            Err(SaError::Refused(Status::SA_NO_RECORDS)) => Vec::new(),
+            Err(SaError::Refused(MadStatus::SA_DENIED)) => return Err(SaError::KeyNeeded),
+            Err(SaError::Refused(MadStatus::SA_NO_RECORDS)) => Vec::new(),
             other => other?,
         };
         let hidden = || if has_key { SaError::WrongKey } else { SaError::KeyNeeded };
@@ -143,7 +143,7 @@ impl Sa {
         &mut self.client
     }
 
-    fn address(&mut self) -> Result<Address, SaError> {
+    fn address(&mut self) -> Result<MadAddress, SaError> {
         if self.address.is_none() {
             self.state = self.client.state().map_err(SaError::from_io)?;
             self.address = sa::address(&self.state, self.grh_required);
@@ -153,7 +153,7 @@ impl Sa {
 
     fn get<R: Record>(&mut self, request: &Mad) -> Result<Option<R>, SaError> {
         match self.ask(request, QUICK, sa::record) {
-            Err(SaError::Refused(Status::SA_NO_RECORDS)) => Ok(None),
+            Err(SaError::Refused(MadStatus::SA_NO_RECORDS)) => Ok(None),
             other => other.map(Some),
         }
     }
@@ -201,7 +201,7 @@ impl AskSa for Sa {
 fn sa_error(error: MadError, sa: Lid) -> SaError {
     match error {
         MadError::TimedOut => SaError::Silent(sa),
-        MadError::Status(Status::BUSY) => SaError::Busy,
+        MadError::Status(MadStatus::BUSY) => SaError::Busy,
         MadError::Status(status) => SaError::Refused(status),
         MadError::Truncated => SaError::Truncated,
         MadError::Malformed(reason) => SaError::Malformed(reason),

@@ -9,7 +9,7 @@ use crate::{
     },
     mad::{
         Patience,
-        smp::{self, PortInfo, Route},
+        smp::{self, PortInfo, SmpRoute},
         umad,
     },
     model::{Lid, LinkLayer, LocalPort, PKey},
@@ -44,7 +44,7 @@ pub fn missing_partition(local: &LocalPort, pkey: PKey) -> Option<Finding> {
 /// Tells an SA that does not answer from one that has gone. A port keeps the LID of an SM that has gone, but that
 /// SM's own port stops advertising it.
 pub fn silent_sa(sa: &mut Sa, keys: &Keys, lid: Lid) -> Finding {
-    let port_info = smp::get(sa.client(), Route::Lid(lid), (smp::PORT_INFO, 0), keys.m, Patience::new(1, 300));
+    let port_info = smp::get(sa.client(), SmpRoute::Lid(lid), (smp::PORT_INFO, 0), keys.m, Patience::new(1, 300));
     let is_gone = port_info.is_ok_and(|data| !PortInfo::decode(&data).has_sm);
     if is_gone { manager_gone(lid) } else { SaError::Silent(lid).finding() }
 }

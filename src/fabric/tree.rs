@@ -13,7 +13,7 @@ use crate::{
     },
     mad::{
         Client, Patience,
-        smp::{self, Data, NodeInfo, PortInfo, Route},
+        smp::{self, NodeInfo, PortInfo, SmpData, SmpRoute},
     },
     model::{
         Guid, Lid, LinkLayer, LocalPort, Port, SecretKey,
@@ -25,15 +25,15 @@ const PATIENCE: Patience = Patience::new(3, 200);
 
 /// A switch, and the port by which a packet enters it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Entry {
+struct Ingress {
     switch: Guid,
     port: u8,
 }
 
 /// A packet's way through one switch.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Step {
-    entry: Entry,
+struct Crossing {
+    entry: Ingress,
     out_port: u8,
 }
 
@@ -49,8 +49,8 @@ struct KnownSwitch {
 struct Topology {
     switches: HashMap<Guid, KnownSwitch>,
     /// The switch at the end of each directed route that was tried; `None` for a host or an empty port.
-    entries: HashMap<Vec<u8>, Option<Entry>>,
-    unicast_blocks: HashMap<(Guid, u32), Data>,
+    entries: HashMap<Vec<u8>, Option<Ingress>>,
+    unicast_blocks: HashMap<(Guid, u32), SmpData>,
     /// The port by which a switch last led to a receiver, which is the first to try next time.
     last_ports: HashMap<(Guid, Lid), u8>,
 }
@@ -61,10 +61,10 @@ struct Search {
     receiver: Lid,
     /// The receiver's switch and port.
     goal: (Guid, u8),
-    blocks: HashMap<(Guid, u32), Data>,
+    blocks: HashMap<(Guid, u32), SmpData>,
     visited: HashSet<Guid>,
     /// Each switch that the group gets to, with the way there.
-    reached: Vec<(Vec<Step>, Entry)>,
+    reached: Vec<(Vec<Crossing>, Ingress)>,
 }
 
 pub struct Tracer {
@@ -137,7 +137,7 @@ impl Tracer {
                 }
             }
         }
-        let hop = |Step { entry, out_port }| {
+        let hop = |Crossing { entry, out_port }| {
             let forwards = self.forwards(&mut search, entry.switch, out_port)?;
             let switch = self.topology.switches[&entry.switch].identity.clone();
             Ok(Hop { switch, in_port: entry.port, out_port, forwards })
@@ -146,13 +146,13 @@ impl Tracer {
     }
 
     /// Follows the group's tree depth first, likeliest port first. On success `way` is the path to the receiver.
-    fn follow(&mut self, search: &mut Search, entry: Entry, way: &mut Vec<Step>) -> Result<bool, Finding> {
+    fn follow(&mut self, search: &mut Search, entry: Ingress, way: &mut Vec<Crossing>) -> Result<bool, Finding> {
         if !search.visited.insert(entry.switch) || way.len() >= smp::MOST_HOPS {
             return Ok(false);
         }
         search.reached.push((way.clone(), entry));
         if entry.switch == search.goal.0 {
-            way.push(Step { entry, out_port: search.goal.1 });
+            way.push(Crossing { entry, out_port: search.goal.1 });
             return Ok(true);
         }
         let last = self.topology.last_ports.get(&(entry.switch, search.receiver)).copied();
@@ -163,7 +163,7 @@ impl Tracer {
             if self.forwards(search, entry.switch, out_port)?
                 && let Some(next) = self.beyond(entry.switch, out_port)?
             {
-                way.push(Step { entry, out_port });
+                way.push(Crossing { entry, out_port });
                 if self.follow(search, next, way)? {
                     self.topology.last_ports.insert((entry.switch, search.receiver), out_port);
                     return Ok(true);
@@ -196,7 +196,7 @@ impl Tracer {
     }
 
     /// The unicast route from a switch to a host. It has at least one step.
-    fn unicast_route(&mut self, from: Entry, to: Lid) -> Result<Vec<Step>, Finding> {
+    fn unicast_route(&mut self, from: Ingress, to: Lid) -> Result<Vec<Crossing>, Finding> {
         let mut steps = Vec::new();
         let mut next = Some(from);
         while let Some(entry) = next {
@@ -205,7 +205,7 @@ impl Tracer {
                 let switch = &self.topology.switches[&entry.switch].identity;
                 return Err(no_route(&format!("{switch} has no route to LID {to}")));
             };
-            steps.push(Step { entry, out_port });
+            steps.push(Crossing { entry, out_port });
             next = self.beyond(entry.switch, out_port)?;
             if next.is_none() && !self.topology.entries.contains_key(&self.route_through(entry.switch, out_port)) {
                 let switch = &self.topology.switches[&entry.switch].identity;
@@ -229,7 +229,7 @@ impl Tracer {
     }
 
     /// The switch at the far end of a port. A port that is down is not remembered, since it may come back.
-    fn beyond(&mut self, switch: Guid, port: u8) -> Result<Option<Entry>, Finding> {
+    fn beyond(&mut self, switch: Guid, port: u8) -> Result<Option<Ingress>, Finding> {
         let route = self.route_through(switch, port);
         if !self.topology.entries.contains_key(&route)
             && PortInfo::decode(&self.ask(switch, (smp::PORT_INFO, port.into()))?).is_down
@@ -239,7 +239,7 @@ impl Tracer {
         self.entry_at(route)
     }
 
-    fn entry_at(&mut self, route: Vec<u8>) -> Result<Option<Entry>, Finding> {
+    fn entry_at(&mut self, route: Vec<u8>) -> Result<Option<Ingress>, Finding> {
         if let Some(&known) = self.topology.entries.get(&route) {
             return Ok(known);
         }
@@ -254,20 +254,21 @@ impl Tracer {
             let known = KnownSwitch { identity, ports: info.ports, route: route.clone(), multicast_top };
             self.topology.switches.insert(info.node_guid, known);
         }
-        let entry = info.is_switch.then_some(Entry { switch: info.node_guid, port: info.arrival_port });
+        let entry = info.is_switch.then_some(Ingress { switch: info.node_guid, port: info.arrival_port });
         self.topology.entries.insert(route, entry);
         Ok(entry)
     }
 
-    fn ask(&mut self, switch: Guid, query: (u16, u32)) -> Result<Data, Finding> {
+    fn ask(&mut self, switch: Guid, query: (u16, u32)) -> Result<SmpData, Finding> {
         let route = self.topology.switches[&switch].route.clone();
         self.get(&route, query)
     }
 
-    fn get(&mut self, route: &[u8], query: (u16, u32)) -> Result<Data, Finding> {
-        let reply = smp::get(&mut self.client, Route::Directed(route), query, self.m_key, PATIENCE).map_err(|error| {
-            if error.is_forbidden() { tree::smp_forbidden() } else { tree::smp_unanswered(route, error) }
-        });
+    fn get(&mut self, route: &[u8], query: (u16, u32)) -> Result<SmpData, Finding> {
+        let reply =
+            smp::get(&mut self.client, SmpRoute::Directed(route), query, self.m_key, PATIENCE).map_err(|error| {
+                if error.is_forbidden() { tree::smp_forbidden() } else { tree::smp_unanswered(route, error) }
+            });
         self.ever_answered |= reply.is_ok();
         if !self.ever_answered {
             self.refusal = reply.clone().err();

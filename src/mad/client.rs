@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Address, Class, Mad, PortState, Received, Status, Transport, class_port_info, umad::UmadPort};
+use super::{Class, Incoming, Mad, MadAddress, MadStatus, Transport, UmadState, class_port_info, umad::UmadPort};
 
 const MOST_REDIRECTS: u32 = 4;
 
@@ -27,7 +27,7 @@ pub enum MadError {
     #[error("no reply")]
     TimedOut,
     #[error("{0}")]
-    Status(Status),
+    Status(MadStatus),
     #[error("the reply was cut short")]
     Truncated,
     #[error("the reply is unusable: {0}")]
@@ -57,13 +57,13 @@ impl Client {
         Self { transport: Box::new(transport), next_transaction: fastrand::u32(..) }
     }
 
-    pub fn state(&self) -> io::Result<PortState> {
+    pub fn state(&self) -> io::Result<UmadState> {
         self.transport.state()
     }
 
     /// The successful reply, header included: at least an SA header from the SA, and a whole MAD from any other.
     /// A redirect changes `to`, so that later requests go straight there.
-    pub fn ask(&mut self, to: &mut Address, request: &Mad, patience: Patience) -> Result<Vec<u8>, MadError> {
+    pub fn ask(&mut self, to: &mut MadAddress, request: &Mad, patience: Patience) -> Result<Vec<u8>, MadError> {
         let deadline = Instant::now() + patience.per_try * patience.tries;
         let left = || deadline.saturating_duration_since(Instant::now());
         let (mut tries, mut redirects) = (0, 0);
@@ -83,20 +83,20 @@ impl Client {
                 return Err(MadError::Malformed("it has another class or method than the request"));
             }
             match Mad::status_of(&reply) {
-                Status::OK => return whole(request, reply),
-                Status::BUSY => {
+                MadStatus::OK => return whole(request, reply),
+                MadStatus::BUSY => {
                     tries += 1;
-                    failure = MadError::Status(Status::BUSY);
+                    failure = MadError::Status(MadStatus::BUSY);
                     if tries < patience.tries {
                         thread::sleep((patience.per_try / 4).min(left()));
                     }
                 }
-                Status::REDIRECT if redirects < MOST_REDIRECTS => {
+                MadStatus::REDIRECT if redirects < MOST_REDIRECTS => {
                     redirects += 1;
                     awaited.clear();
                     self.redirect(to, request.class(), &reply)?;
                 }
-                Status::REDIRECT => return Err(MadError::Malformed("it redirects without end")),
+                MadStatus::REDIRECT => return Err(MadError::Malformed("it redirects without end")),
                 status => return Err(MadError::Status(status)),
             }
         }
@@ -107,10 +107,10 @@ impl Client {
         let deadline = Instant::now() + wait;
         loop {
             match self.transport.receive(deadline.saturating_duration_since(Instant::now()))? {
-                Some(Received::Reply(reply)) if Mad::transaction_of(&reply).is_some_and(|id| awaited.contains(&id)) => {
+                Some(Incoming::Reply(reply)) if Mad::transaction_of(&reply).is_some_and(|id| awaited.contains(&id)) => {
                     return Ok(Some(reply));
                 }
-                Some(Received::Unanswered(header)) if Mad::transaction_of(&header).as_ref() == awaited.last() => {
+                Some(Incoming::Unanswered(header)) if Mad::transaction_of(&header).as_ref() == awaited.last() => {
                     return Ok(None);
                 }
                 _ if Instant::now() >= deadline => return Ok(None),
@@ -119,11 +119,11 @@ impl Client {
         }
     }
 
-    fn redirect(&self, to: &mut Address, class: Class, reply: &[u8]) -> Result<(), MadError> {
+    fn redirect(&self, to: &mut MadAddress, class: Class, reply: &[u8]) -> Result<(), MadError> {
         let start = if class == Class::SubnetAdministration { Mad::SA_DATA } else { Mad::DATA };
         let data = reply.get(start..start + class_port_info::LEN).ok_or(MadError::Truncated)?;
         let target = class_port_info::redirect(data).ok_or(MadError::Malformed("it redirects to no LID"))?;
-        *to = Address {
+        *to = MadAddress {
             lid: target.lid,
             qpn: target.qpn,
             qkey: target.qkey,

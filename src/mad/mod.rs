@@ -23,6 +23,6 @@ pub mod umad;
 
 pub use client::{Client, MadError, Patience};
 pub use packet::{Class, Mad, Method};
-pub use transport::{Address, PortState, Received, Transport};
+pub use transport::{Incoming, MadAddress, Transport, UmadState};
 
-pub use crate::model::Status;
+pub use crate::model::MadStatus;

@@ -1,7 +1,7 @@
 //! The header that every management datagram starts with.
 
 use super::field::{put, u16_at, u32_at};
-use crate::model::Status;
+use crate::model::MadStatus;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -102,7 +102,7 @@ impl Mad {
     }
 
     /// The top bit gives a directed route's direction, and is no part of the status.
-    pub fn status_of(header: &[u8]) -> Status {
-        Status(u16_at(header, 4) & 0x7fff)
+    pub fn status_of(header: &[u8]) -> MadStatus {
+        MadStatus(u16_at(header, 4) & 0x7fff)
     }
 }

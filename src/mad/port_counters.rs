@@ -60,7 +60,7 @@ pub struct Value {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u16)]
-pub enum Attribute {
+pub enum CounterSet {
     PortCounters = 0x12,
     PortCountersExtended = 0x1d,
 }
@@ -69,7 +69,7 @@ pub fn capabilities_request() -> Mad {
     Mad::new(Class::Performance, Method::Get, class_port_info::ID, 0)
 }
 
-impl Attribute {
+impl CounterSet {
     pub fn name(self) -> &'static str {
         match self {
             Self::PortCounters => "PortCounters",

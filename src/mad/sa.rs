@@ -1,6 +1,6 @@
 //! The subnet administrator's framing: a template record with a mask of the fields to match, and tables in reply.
 
-use super::{Address, Class, Mad, MadError, Method, PortState, field::u16_at};
+use super::{Class, Mad, MadAddress, MadError, Method, UmadState, field::u16_at};
 use crate::model::SecretKey;
 
 pub const DATA: usize = Mad::SA_DATA;
@@ -18,8 +18,12 @@ pub trait Record: Sized {
 }
 
 /// `None` until a subnet manager has configured the port.
-pub fn address(port: &PortState, grh_required: bool) -> Option<Address> {
-    Some(Address { sl: port.sm_sl, gid: grh_required.then(|| port.gid_of(SA_GUID)), ..port.services_at(port.sm_lid?) })
+pub fn address(port: &UmadState, grh_required: bool) -> Option<MadAddress> {
+    Some(MadAddress {
+        sl: port.sm_sl,
+        gid: grh_required.then(|| port.gid_of(SA_GUID)),
+        ..port.services_at(port.sm_lid?)
+    })
 }
 
 pub fn request(method: Method, attribute: u16, components: u64, template: &[u8]) -> Mad {

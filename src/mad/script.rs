@@ -7,20 +7,20 @@ use std::{
     time::Duration,
 };
 
-use super::{Address, Client, Mad, PortState, Received, Status, Transport, field::put};
+use super::{Client, Incoming, Mad, MadAddress, MadStatus, Transport, UmadState, field::put};
 use crate::model::{Gid, Lid, PKey};
 
-pub type Sent = Arc<Mutex<Vec<(Address, Mad)>>>;
+pub type SentMads = Arc<Mutex<Vec<(MadAddress, Mad)>>>;
 
 struct Script<F> {
     answer: F,
-    sent: Sent,
-    queue: VecDeque<Received>,
+    sent: SentMads,
+    queue: VecDeque<Incoming>,
 }
 
 /// A limited member of the default partition, which is second in its table.
-pub fn port_state() -> PortState {
-    PortState {
+pub fn port_state() -> UmadState {
+    UmadState {
         device: "mlx5_0".into(),
         number: 1,
         infiniband: true,
@@ -37,13 +37,13 @@ pub fn gid(text: &str) -> Gid {
 }
 
 /// A client, and what it has sent. After `answer`'s replies each request comes back unanswered, so no test waits.
-pub fn client(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Client, Sent) {
-    let sent = Sent::default();
+pub fn client(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Client, SentMads) {
+    let sent = SentMads::default();
     (Client::new(Script { answer, sent: sent.clone(), queue: VecDeque::new() }), sent)
 }
 
 /// A whole reply to a Get or GetTable, with `data` at byte `at` and zeros around it.
-pub fn reply(request: &Mad, status: Status, at: usize, data: &[u8]) -> Vec<u8> {
+pub fn reply(request: &Mad, status: MadStatus, at: usize, data: &[u8]) -> Vec<u8> {
     let mut reply = request.bytes()[..Mad::HEADER_LEN].to_vec();
     reply.resize(Mad::LEN.max(at + data.len()), 0);
     reply[3] = if reply[3] == 0x02 { 0x81 } else { reply[3] | 0x80 };
@@ -54,18 +54,18 @@ pub fn reply(request: &Mad, status: Status, at: usize, data: &[u8]) -> Vec<u8> {
 }
 
 impl<F: FnMut(&Mad) -> Vec<Vec<u8>> + Send> Transport for Script<F> {
-    fn state(&self) -> io::Result<PortState> {
+    fn state(&self) -> io::Result<UmadState> {
         Ok(port_state())
     }
 
-    fn send(&mut self, to: &Address, request: &Mad, _: Duration) -> io::Result<()> {
+    fn send(&mut self, to: &MadAddress, request: &Mad, _: Duration) -> io::Result<()> {
         self.sent.lock().unwrap().push((*to, request.clone()));
-        self.queue.extend((self.answer)(request).into_iter().map(Received::Reply));
-        self.queue.push_back(Received::Unanswered(request.bytes()[..Mad::HEADER_LEN].to_vec()));
+        self.queue.extend((self.answer)(request).into_iter().map(Incoming::Reply));
+        self.queue.push_back(Incoming::Unanswered(request.bytes()[..Mad::HEADER_LEN].to_vec()));
         Ok(())
     }
 
-    fn receive(&mut self, _: Duration) -> io::Result<Option<Received>> {
+    fn receive(&mut self, _: Duration) -> io::Result<Option<Incoming>> {
         Ok(self.queue.pop_front())
     }
 }

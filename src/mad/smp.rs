@@ -1,7 +1,7 @@
 //! Subnet management packets: questions that a node answers itself. This program only ever sends Gets.
 
 use super::{
-    Address, Class, Client, Mad, MadError, Method, Patience,
+    Class, Client, Mad, MadAddress, MadError, Method, Patience,
     field::{array, lid_at, u16_at, u32_at, u64_at},
 };
 use crate::model::{Guid, Lid, SecretKey};
@@ -18,10 +18,10 @@ pub const FIRST_MULTICAST_LID: u16 = 0xc000;
 pub const MOST_HOPS: usize = 63;
 const PERMISSIVE_LID: Lid = Lid(0xffff);
 
-pub type Data = [u8; 64];
+pub type SmpData = [u8; 64];
 
 #[derive(Clone, Copy)]
-pub enum Route<'a> {
+pub enum SmpRoute<'a> {
     Lid(Lid),
     /// The port to leave by at each node, starting with the local one.
     Directed(&'a [u8]),
@@ -29,15 +29,17 @@ pub enum Route<'a> {
 
 pub fn get(
     client: &mut Client,
-    route: Route,
+    route: SmpRoute,
     (attribute, modifier): (u16, u32),
     m_key: SecretKey,
     patience: Patience,
-) -> Result<Data, MadError> {
+) -> Result<SmpData, MadError> {
     let (lid, request) = match route {
-        Route::Lid(lid) => (lid, Mad::new(Class::LidRoutedSmp, Method::Get, attribute, modifier)),
-        Route::Directed(ports) if ports.len() > MOST_HOPS => return Err(MadError::Malformed("the route is too long")),
-        Route::Directed(ports) => (
+        SmpRoute::Lid(lid) => (lid, Mad::new(Class::LidRoutedSmp, Method::Get, attribute, modifier)),
+        SmpRoute::Directed(ports) if ports.len() > MOST_HOPS => {
+            return Err(MadError::Malformed("the route is too long"));
+        }
+        SmpRoute::Directed(ports) => (
             PERMISSIVE_LID,
             Mad::new(Class::DirectedSmp, Method::Get, attribute, modifier)
                 .with(7, &[ports.len() as u8])
@@ -45,7 +47,7 @@ pub fn get(
                 .with(129, ports),
         ),
     };
-    let reply = client.ask(&mut Address::smp(lid), &request.with(24, &m_key.expose().to_be_bytes()), patience)?;
+    let reply = client.ask(&mut MadAddress::smp(lid), &request.with(24, &m_key.expose().to_be_bytes()), patience)?;
     Ok(array(&reply, Mad::DATA))
 }
 
@@ -86,13 +88,13 @@ pub struct PortInfo {
 }
 
 impl PortInfo {
-    pub fn decode(data: &Data) -> Self {
+    pub fn decode(data: &SmpData) -> Self {
         Self { lid: lid_at(data, 16), is_down: data[32] & 0x0f <= 1, has_sm: u32_at(data, 20) & 1 << 1 != 0 }
     }
 }
 
 /// SwitchInfo's MulticastFDBTop, above which a switch drops whatever its table says. `None` if it has no such limit.
-pub fn multicast_top(switch_info: &Data) -> Option<Lid> {
+pub fn multicast_top(switch_info: &SmpData) -> Option<Lid> {
     Some(lid_at(switch_info, 18)).filter(|top| top.0 != 0)
 }
 
@@ -102,7 +104,7 @@ pub fn unicast_block(lid: Lid) -> (u16, u32) {
 }
 
 /// The port by which a switch sends to `lid`. `None` if it has no route, or if the LID is the switch's own.
-pub fn unicast_port(block: &Data, lid: Lid) -> Option<u8> {
+pub fn unicast_port(block: &SmpData, lid: Lid) -> Option<u8> {
     Some(block[usize::from(lid.0 % 64)]).filter(|port| !matches!(port, 0 | 255))
 }
 
@@ -111,6 +113,6 @@ pub fn multicast_block(mlid: Lid, port: u8) -> (u16, u32) {
     (MULTICAST_FORWARDING_TABLE, u32::from(port / 16) << 28 | u32::from(mlid.0 % FIRST_MULTICAST_LID / 32))
 }
 
-pub fn multicast_forwards(block: &Data, mlid: Lid, port: u8) -> bool {
+pub fn multicast_forwards(block: &SmpData, mlid: Lid, port: u8) -> bool {
     u16_at(block, usize::from(mlid.0 % 32) * 2) >> (port % 16) & 1 == 1
 }

@@ -7,9 +7,9 @@ use super::{
     mc_member_record::MemberRecord,
     node_record::NodeRecord,
     path_record::PathRecord,
-    port_counters::Attribute::{PortCounters, PortCountersExtended},
+    port_counters::CounterSet::{PortCounters, PortCountersExtended},
     script::{self, BROADCAST_RECORD, captured, gid, reply},
-    smp::{NodeInfo, PortInfo, Route},
+    smp::{NodeInfo, PortInfo, SmpRoute},
     *,
 };
 use crate::model::{GroupRecord, Guid, Lid, PKey, QKey, Qpn, SecretKey};
@@ -19,7 +19,7 @@ const PATIENCE: Patience = Patience::new(3, 60_000);
 const LEAF1: NodeInfo =
     NodeInfo { is_switch: true, ports: 3, node_guid: Guid(0x20_0001), port_guid: Guid(0x20_0001), arrival_port: 0 };
 
-fn smp_data(hex: &str) -> smp::Data {
+fn smp_data(hex: &str) -> smp::SmpData {
     captured(64, hex).try_into().unwrap()
 }
 
@@ -107,21 +107,21 @@ fn subnet_management_attributes() {
 
 #[test]
 fn a_directed_request_equals_smpquerys() {
-    let (mut client, sent) = script::client(|request| vec![reply(request, Status(0x8000), 64, &[])]);
-    smp::get(&mut client, Route::Directed(&[1]), (smp::NODE_INFO, 0), SecretKey::default(), PATIENCE).unwrap();
+    let (mut client, sent) = script::client(|request| vec![reply(request, MadStatus(0x8000), 64, &[])]);
+    smp::get(&mut client, SmpRoute::Directed(&[1]), (smp::NODE_INFO, 0), SecretKey::default(), PATIENCE).unwrap();
     let mut expected = captured(256, "0181010100000001000000005122d6e000110000000000000000000000000000ffffffff");
     expected[129] = 1;
     let (to, request) = sent.lock().unwrap()[0].clone();
     assert_eq!(request.with_transaction(0x5122_d6e0).bytes()[..], expected);
-    assert_eq!(to, Address::smp(Lid(0xffff)));
+    assert_eq!(to, MadAddress::smp(Lid(0xffff)));
 }
 
 #[test]
 fn port_counters_are_only_those_that_the_node_announces() {
-    let read = |attribute: port_counters::Attribute, node, set: &[(usize, u8)]| {
+    let read = |attribute: port_counters::CounterSet, node, set: &[(usize, u8)]| {
         let mut data = captured(192, "0002000000000000000000000000000000000000000000000000");
         set.iter().for_each(|&(at, byte)| data[at] = byte);
-        let values = attribute.decode(&reply(&attribute.request(2), Status::OK, 64, &data), 2, node).unwrap();
+        let values = attribute.decode(&reply(&attribute.request(2), MadStatus::OK, 64, &data), 2, node).unwrap();
         let risen = values.iter().filter(|counter| counter.value > 0);
         (values.len(), risen.map(|counter| (counter.name, counter.value, counter.bits)).collect::<Vec<_>>())
     };
@@ -138,7 +138,7 @@ fn port_counters_are_only_those_that_the_node_announces() {
     );
 }
 
-fn exchange(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Result<u8, String>, Vec<Address>) {
+fn exchange(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Result<u8, String>, Vec<MadAddress>) {
     let (mut client, sent) = script::client(answer);
     let request = congestion::Attribute::CongestionControlTable.request(2, SecretKey::default());
     let reply = client.ask(&mut script::port_state().services_at(Lid(3)), &request, PATIENCE);
@@ -147,7 +147,7 @@ fn exchange(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Resul
 }
 
 fn altered(request: &Mad, at: usize) -> Vec<u8> {
-    let mut reply = reply(request, Status::OK, 64, &[66]);
+    let mut reply = reply(request, MadStatus::OK, 64, &[66]);
     reply[at] ^= 0x40;
     reply
 }
@@ -155,7 +155,7 @@ fn altered(request: &Mad, at: usize) -> Vec<u8> {
 #[test]
 fn passes_over_what_belongs_to_another_request() {
     let (result, sent) =
-        exchange(|request| vec![altered(request, 12), vec![1, 2, 3], reply(request, Status::OK, 64, &[7])]);
+        exchange(|request| vec![altered(request, 12), vec![1, 2, 3], reply(request, MadStatus::OK, 64, &[7])]);
     assert_eq!((result, sent.len()), (Ok(7), 1));
 }
 
@@ -163,7 +163,7 @@ fn passes_over_what_belongs_to_another_request() {
 fn takes_a_late_reply_to_an_earlier_try() {
     let mut held = Vec::new();
     let (result, sent) =
-        exchange(move |request| std::mem::replace(&mut held, vec![reply(request, Status::OK, 64, &[7])]));
+        exchange(move |request| std::mem::replace(&mut held, vec![reply(request, MadStatus::OK, 64, &[7])]));
     assert_eq!((result, sent.len()), (Ok(7), 2));
 }
 
@@ -183,23 +183,23 @@ fn refuses_a_reply_of_another_class_method_attribute_or_block() {
 
 #[test]
 fn refuses_a_cut_reply() {
-    let (result, _) = exchange(|request| vec![reply(request, Status::OK, 64, &[7])[..255].to_vec()]);
+    let (result, _) = exchange(|request| vec![reply(request, MadStatus::OK, 64, &[7])[..255].to_vec()]);
     assert_eq!(result, Err("the reply was cut short".into()));
 }
 
 #[test]
 fn follows_a_redirect_but_not_for_ever() {
     let redirect =
-        |request: &Mad| reply(request, Status::REDIRECT, 88, &captured(16, "00500000 0009 8001 00000abc 11223344"));
+        |request: &Mad| reply(request, MadStatus::REDIRECT, 88, &captured(16, "00500000 0009 8001 00000abc 11223344"));
     let mut redirected = false;
     let (result, sent) = exchange(move |request| {
         vec![if std::mem::replace(&mut redirected, true) {
-            reply(request, Status::OK, 64, &[7])
+            reply(request, MadStatus::OK, 64, &[7])
         } else {
             redirect(request)
         }]
     });
-    let target = Address { lid: Lid(9), qpn: Qpn(0xabc), qkey: QKey(0x1122_3344), sl: 5, pkey_index: 0, gid: None };
+    let target = MadAddress { lid: Lid(9), qpn: Qpn(0xabc), qkey: QKey(0x1122_3344), sl: 5, pkey_index: 0, gid: None };
     assert_eq!((result, sent[0].pkey_index, sent[1]), (Ok(7), 1, target));
 
     let (result, sent) = exchange(move |request| vec![redirect(request)]);

@@ -7,7 +7,7 @@ use crate::model::{Gid, Lid, PKey, QKey, Qpn};
 
 /// Where a request goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Address {
+pub struct MadAddress {
     pub lid: Lid,
     pub qpn: Qpn,
     pub qkey: QKey,
@@ -17,7 +17,7 @@ pub struct Address {
     pub gid: Option<Gid>,
 }
 
-impl Address {
+impl MadAddress {
     /// A node's subnet management agent, on QP 0.
     pub fn smp(lid: Lid) -> Self {
         Self { lid, qpn: Qpn(0), qkey: QKey(0), sl: 0, pkey_index: 0, gid: None }
@@ -26,7 +26,7 @@ impl Address {
 
 /// A local port, as libibumad describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortState {
+pub struct UmadState {
     pub device: String,
     pub number: u8,
     pub infiniband: bool,
@@ -37,7 +37,7 @@ pub struct PortState {
     pub pkeys: Vec<PKey>,
 }
 
-impl PortState {
+impl UmadState {
     /// Where the port's table holds a partition's key, as a full member or else as a limited one.
     pub fn pkey_index(&self, partition: PKey) -> Option<u16> {
         let position = |key| self.pkeys.iter().position(|held| held.0 == key);
@@ -45,9 +45,9 @@ impl PortState {
     }
 
     /// A node's general services, on QP 1 in the default partition, which need not be first in the table.
-    pub fn services_at(&self, lid: Lid) -> Address {
+    pub fn services_at(&self, lid: Lid) -> MadAddress {
         let pkey_index = self.pkey_index(PKey(0xffff)).unwrap_or(0);
-        Address { lid, qpn: Qpn(1), qkey: QKey(0x8001_0000), sl: 0, pkey_index, gid: None }
+        MadAddress { lid, qpn: Qpn(1), qkey: QKey(0x8001_0000), sl: 0, pkey_index, gid: None }
     }
 
     /// The GID that a GUID has in this port's subnet.
@@ -56,7 +56,7 @@ impl PortState {
     }
 }
 
-pub enum Received {
+pub enum Incoming {
     Reply(Vec<u8>),
     /// The kernel hands back the header of a request that went unanswered.
     Unanswered(Vec<u8>),
@@ -64,11 +64,11 @@ pub enum Received {
 
 pub trait Transport: Send {
     /// The port's state now: the SM's address changes when another takes over.
-    fn state(&self) -> io::Result<PortState>;
+    fn state(&self) -> io::Result<UmadState>;
 
     /// Sends once. A reply is accepted for `timeout`, and dropped after that.
-    fn send(&mut self, to: &Address, request: &Mad, timeout: Duration) -> io::Result<()>;
+    fn send(&mut self, to: &MadAddress, request: &Mad, timeout: Duration) -> io::Result<()>;
 
     /// The next whole message. `None` when there was none, which may be before `wait` has passed.
-    fn receive(&mut self, wait: Duration) -> io::Result<Option<Received>>;
+    fn receive(&mut self, wait: Duration) -> io::Result<Option<Incoming>>;
 }

@@ -9,7 +9,7 @@ use std::{
 
 use zerocopy::IntoBytes;
 
-use super::{Address, Class, Mad, PortState, Received, Transport, field::put};
+use super::{Class, Incoming, Mad, MadAddress, Transport, UmadState, field::put};
 use crate::model::{Lid, PKey};
 
 /// Four times a table with a record for each of a subnet's 49,151 LIDs.
@@ -90,7 +90,7 @@ fn text(field: &[u8]) -> String {
 
 /// Describes a local port, which needs no access to its device node. With no device, or with port 0, libibumad
 /// chooses as it does for the diagnostic tools: the first active InfiniBand port, else the first whose link is up.
-pub fn describe(device: Option<&str>, number: u8) -> io::Result<PortState> {
+pub fn describe(device: Option<&str>, number: u8) -> io::Result<UmadState> {
     checked(umad_init())?;
     let device = device.map(CString::new).transpose()?;
     // SAFETY: the struct holds integers and a raw pointer, for which all zeros are valid.
@@ -104,7 +104,7 @@ pub fn describe(device: Option<&str>, number: u8) -> io::Result<PortState> {
         unsafe { std::slice::from_raw_parts(raw.pkeys, raw.pkeys_size as usize) }
     };
     let gid = u128::from(u64::from_be(raw.gid_prefix)) << 64 | u128::from(u64::from_be(raw.port_guid));
-    let state = PortState {
+    let state = UmadState {
         device: text(&raw.ca_name),
         number: raw.portnum as u8,
         infiniband: text(&raw.link_layer) != "Ethernet",
@@ -174,11 +174,11 @@ impl UmadPort {
 }
 
 impl Transport for UmadPort {
-    fn state(&self) -> io::Result<PortState> {
+    fn state(&self) -> io::Result<UmadState> {
         describe(Some(&self.device), self.number)
     }
 
-    fn send(&mut self, to: &Address, request: &Mad, timeout: Duration) -> io::Result<()> {
+    fn send(&mut self, to: &MadAddress, request: &Mad, timeout: Duration) -> io::Result<()> {
         let agent = self.agent(request.class())?;
         let mut buffer = Buffer::new(Mad::LEN);
         put(buffer.message(), 0, request.bytes());
@@ -195,7 +195,7 @@ impl Transport for UmadPort {
         .map(drop)
     }
 
-    fn receive(&mut self, wait: Duration) -> io::Result<Option<Received>> {
+    fn receive(&mut self, wait: Duration) -> io::Result<Option<Incoming>> {
         let mut room = Mad::LEN;
         loop {
             let mut buffer = Buffer::new(room);
@@ -209,7 +209,7 @@ impl Transport for UmadPort {
                 let message = buffer.message()[..length.min(room)].to_vec();
                 // SAFETY: the buffer starts with the header that `umad_recv` wrote.
                 let answered = unsafe { umad_status(buffer.as_raw()) } == 0;
-                return Ok(Some(if answered { Received::Reply(message) } else { Received::Unanswered(message) }));
+                return Ok(Some(if answered { Incoming::Reply(message) } else { Incoming::Unanswered(message) }));
             };
             match error.raw_os_error() {
                 // The message stays queued, and `length` is the room that it needs.

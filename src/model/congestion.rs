@@ -13,7 +13,8 @@ pub const SWITCH_PORT: &str = "switch_port";
 /// What came of trying to read something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+#[schemars(rename = "Outcome")]
+pub enum ReadStatus {
     Read,
     /// This user may not ask, or the node ignored the key that was given.
     Denied,
@@ -26,7 +27,7 @@ pub enum Outcome {
     Skipped,
 }
 
-impl fmt::Display for Outcome {
+impl fmt::Display for ReadStatus {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {
             Self::Read => "read",
@@ -90,7 +91,7 @@ pub struct Readings {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub settings_before: BTreeMap<String, u64>,
     /// The outcome for each management attribute and each folder of the driver's.
-    pub attributes: BTreeMap<String, Outcome>,
+    pub attributes: BTreeMap<String, ReadStatus>,
     /// Null unless it was asked for and read.
     pub log: Option<Log>,
 }
@@ -114,9 +115,9 @@ impl fmt::Display for SwitchPort {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     /// `read` when any counter or setting of the port was read.
-    pub status: Outcome,
+    pub status: ReadStatus,
     /// `read` when that includes congestion control's own state, and not only drop and error counters.
-    pub congestion_control: Outcome,
+    pub congestion_control: ReadStatus,
     /// The time between the two readings of the counters; null when there are none.
     pub interval_us: Option<u64>,
     #[serde(flatten)]

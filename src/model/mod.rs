@@ -16,5 +16,5 @@ pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, SecretKey};
 pub use parameters::{Gates, Incident, IncidentKind, JoinOrder, LossLimit, Parameters, Ready, Standing};
 pub use peer::Peer;
 pub use port::{LinkLayer, LocalPort, Port};
-pub use status::Status;
+pub use status::MadStatus;
 pub use text::{parse_list, printable};

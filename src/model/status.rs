@@ -4,9 +4,9 @@ use std::fmt;
 
 /// A reply's status word. The low byte is common to all classes; the high byte is the class's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status(pub u16);
+pub struct MadStatus(pub u16);
 
-impl Status {
+impl MadStatus {
     pub const OK: Self = Self(0);
     pub const BUSY: Self = Self(0x0001);
     pub const REDIRECT: Self = Self(0x0002);
@@ -21,7 +21,7 @@ impl Status {
     }
 }
 
-impl fmt::Display for Status {
+impl fmt::Display for MadStatus {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let meaning = match self.0 {
             0x0000 => "success",

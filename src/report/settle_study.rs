@@ -34,7 +34,7 @@ impl Settle {
             trial_timeout_us: micros(trial_timeout),
             phases: Phase::ALL.into_iter().filter_map(|phase| PhaseTimes::of(phase, &trials)).collect(),
             sleeps: SLEEPS_MS.map(|milliseconds| sleep(milliseconds * 1000)).into(),
-            // Waiting for an SA that never lists the port would not end, and so would not lose what was delivered.
+            // An SA that never lists the port counts as an endless wait, which is lossy only if nothing arrived.
             lossy_after_sa: asked_sa
                 .then(|| count(&|trial| trial.loses_after(trial.sa_visible_us.unwrap_or(u64::MAX)))),
             covering_sleep_us: trials

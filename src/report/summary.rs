@@ -14,7 +14,7 @@ use super::{
     },
     units::{self, UNMEASURED, shown},
 };
-use crate::model::{Group, LinkLayer, Port, Standing, congestion::Outcome, printable};
+use crate::model::{Group, LinkLayer, Port, Standing, congestion::ReadStatus, printable};
 
 const MAX_FINDINGS: usize = 20;
 
@@ -94,7 +94,7 @@ fn verdict_line(report: &Report, good_news: String) -> String {
 
 fn unchecked(report: &Report) -> String {
     let sa = report.readiness.as_ref().is_some_and(|readiness| readiness.sa.status == SaStatus::Unavailable);
-    let read = |entry: &super::Congestion| entry.snapshot.congestion_control == Outcome::Read;
+    let read = |entry: &super::Congestion| entry.snapshot.congestion_control == ReadStatus::Read;
     let congestion = report.sent.is_some() && (report.congestion.is_empty() || !report.congestion.iter().all(read));
     match (sa, congestion) {
         (true, true) => " (the SA was not checked, nor was congestion control)",

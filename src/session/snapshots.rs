@@ -22,24 +22,24 @@ const REFRESH: Duration = Duration::from_secs(1);
 /// Readings kept, since the start of a blast is noticed a little after it.
 const HISTORY: usize = 8;
 
-enum Request {
+enum Job {
     Open(Box<LocalPort>, Options, oneshot::Sender<()>),
     Close(Arc<Reading>, oneshot::Sender<Snapshot>),
 }
 
-type Readings = VecDeque<(Duration, Arc<Reading>)>;
+type TimedReadings = VecDeque<(Duration, Arc<Reading>)>;
 
 #[derive(Clone, Default)]
-struct History(Arc<Mutex<Readings>>);
+struct History(Arc<Mutex<TimedReadings>>);
 
 impl History {
-    fn lock(&self) -> MutexGuard<'_, Readings> {
+    fn lock(&self) -> MutexGuard<'_, TimedReadings> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 pub struct Snapshots {
-    requests: mpsc::Sender<Request>,
+    requests: mpsc::Sender<Job>,
     history: History,
 }
 
@@ -54,7 +54,7 @@ impl Snapshots {
     /// Starts reading the port. The future ends when the first reading is in.
     pub fn watch(&self, local: &LocalPort, options: Options) -> impl Future<Output = ()> + use<> {
         let (done, answer) = oneshot::channel();
-        let _ = self.requests.send(Request::Open(Box::new(local.clone()), options, done));
+        let _ = self.requests.send(Job::Open(Box::new(local.clone()), options, done));
         async { answer.await.unwrap_or_default() }
     }
 
@@ -66,13 +66,13 @@ impl Snapshots {
     pub fn close(&self, before: Option<Arc<Reading>>) -> impl Future<Output = Option<Snapshot>> + use<> {
         let (done, answer) = oneshot::channel();
         if let Some(before) = before {
-            let _ = self.requests.send(Request::Close(before, done));
+            let _ = self.requests.send(Job::Close(before, done));
         }
         async { answer.await.ok() }
     }
 }
 
-fn serve(inbox: &mpsc::Receiver<Request>, history: &History) {
+fn serve(inbox: &mpsc::Receiver<Job>, history: &History) {
     let mut monitor: Option<Monitor> = None;
     let refresh = |monitor: &mut Option<Monitor>| {
         if let Some(reading) = monitor.as_mut().map(Monitor::read) {
@@ -86,7 +86,7 @@ fn serve(inbox: &mpsc::Receiver<Request>, history: &History) {
     // An answer that nobody waits for any more is dropped.
     loop {
         match inbox.recv_timeout(REFRESH) {
-            Ok(Request::Open(local, options, done)) => {
+            Ok(Job::Open(local, options, done)) => {
                 monitor = monitor.take().filter(|_| options.scope != Scope::None);
                 match &mut monitor {
                     Some(monitor) => monitor.adjust(&local, options),
@@ -95,7 +95,7 @@ fn serve(inbox: &mpsc::Receiver<Request>, history: &History) {
                 refresh(&mut monitor);
                 let _ = done.send(());
             }
-            Ok(Request::Close(before, done)) => {
+            Ok(Job::Close(before, done)) => {
                 let snapshot = monitor.as_mut().map(|monitor| monitor.close(&before));
                 // The next run must not start from a reading that precedes this one's traffic.
                 refresh(&mut monitor);

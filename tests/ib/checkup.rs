@@ -1,6 +1,6 @@
 //! Reads what `doctor --json` prints.
 
-use mcast_probe::session::doctor::{Check, Checkup, Status};
+use mcast_probe::session::doctor::{Check, CheckStatus, Checkup};
 
 use crate::probe::Finished;
 
@@ -13,7 +13,7 @@ pub fn checkup(run: Finished, code: i32) -> Checkup {
 pub fn outline(checks: &[Check]) -> String {
     let word = |check: &Check| match &check.finding {
         Some(finding) => {
-            assert!(check.status != Status::Ok && !finding.advice.is_empty());
+            assert!(check.status != CheckStatus::Ok && !finding.advice.is_empty());
             format!("{}:{}", check.name, finding.code)
         }
         None => check.name.clone(),

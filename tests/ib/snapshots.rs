@@ -1,7 +1,7 @@
 //! Counters and congestion settings from every port, each attribute with its own outcome.
 
 use mcast_probe::{
-    model::congestion::{Outcome, Readings, Snapshot},
+    model::congestion::{ReadStatus, Readings, Snapshot},
     report::Report,
 };
 
@@ -48,7 +48,7 @@ fn the_report_has_each_port_and_on_request_the_switch_port_that_faces_it() {
             expected.map(|(host, at)| (host, at.into()))
         );
         for (_, snapshot) in snapshots(&report) {
-            assert_eq!((snapshot.status, snapshot.congestion_control), (Outcome::Read, Outcome::Read));
+            assert_eq!((snapshot.status, snapshot.congestion_control), (ReadStatus::Read, ReadStatus::Read));
             assert_eq!(snapshot.readings.settings["sl0.ccti_timer"], 150);
             assert_eq!(snapshot.switch_port.as_ref().unwrap().readings.settings["port.threshold"], 8);
         }
@@ -77,9 +77,9 @@ fn with_congestion_control_off_a_run_passes_and_shows_no_false_zeros() {
         let report = send("--snapshot switch --cc-log", 0);
         assert_eq!(report.findings, []);
         for readings in all_readings(&report) {
-            assert_eq!(readings.attributes["PortCounters"], Outcome::Read);
+            assert_eq!(readings.attributes["PortCounters"], ReadStatus::Read);
             let congestion = readings.attributes.iter().filter(|(name, _)| name.contains("Congestion"));
-            assert_eq!(Vec::from_iter(congestion.map(|(_, &outcome)| outcome)), [Outcome::Unsupported; 4]);
+            assert_eq!(Vec::from_iter(congestion.map(|(_, &outcome)| outcome)), [ReadStatus::Unsupported; 4]);
             assert!(readings.settings.is_empty() && readings.log.is_none());
         }
         assert_eq!(send("--require cc", 4).findings[0].code, "cc_required");
@@ -88,7 +88,10 @@ fn with_congestion_control_off_a_run_passes_and_shows_no_false_zeros() {
 
         let report = send_from("--no-umad h0-1", "", 0);
         let (_, own) = snapshots(&report)[0];
-        assert_eq!(["PortCounters", "CongestionInfo"].map(|name| own.readings.attributes[name]), [Outcome::Denied; 2]);
+        assert_eq!(
+            ["PortCounters", "CongestionInfo"].map(|name| own.readings.attributes[name]),
+            [ReadStatus::Denied; 2]
+        );
         assert_eq!(own.own_drops(), Some(0));
     });
 }
@@ -106,7 +109,7 @@ fn the_right_key_reads_the_settings_and_is_never_shown() {
 
 #[test]
 fn a_refused_key_is_tried_once_on_each_node_by_each_process() {
-    for (flags, outcome) in [("--cckey 0xbadc0de5", Outcome::Denied), ("", Outcome::TimedOut)] {
+    for (flags, outcome) in [("--cckey 0xbadc0de5", ReadStatus::Denied), ("", ReadStatus::TimedOut)] {
         in_lab(Lab::small().congestion_control(KEY), || {
             // The receiver widens and narrows its snapshot as the senders ask.
             let _receiver = recv(RECEIVER, &format!("--keep {flags}"));

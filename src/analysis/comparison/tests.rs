@@ -21,7 +21,7 @@ const NOISES: [(&str, Noise); 4] = [
 
 /// Ten runs with 5% of noise, in which the first receiver's throughput is multiplied by `factor`.
 fn side(rng: &mut Rng, noise: Noise, receivers: usize, factor: f64) -> Runs {
-    let mut series = Series { runs: 10, ..Series::default() };
+    let mut series = SetupRuns { runs: 10, ..SetupRuns::default() };
     for receiver in 0..receivers {
         let subject = Subject::Receiver(PortName { host: receiver.to_string(), device: String::new(), port: 1 });
         for metric in [Metric::Loss, Metric::Ready, Metric::Throughput] {
@@ -31,14 +31,14 @@ fn side(rng: &mut Rng, noise: Noise, receivers: usize, factor: f64) -> Runs {
         }
         series.attendance.insert(subject, 10);
     }
-    Runs { series: [(Setup::of(&Report::new(Role::Send)), series)].into(), ..Runs::default() }
+    Runs { series: [(RunSetup::of(&Report::new(Role::Send)), series)].into(), ..Runs::default() }
 }
 
 fn failing_share(trials: u32, noise: Noise, receivers: usize, factor: f64, tolerances: &[Tolerance]) -> f64 {
     let (rng, rules) = (&mut Rng::with_seed(1), Rules { tolerances, strict: false, partial: false });
     let failed = (0..trials).filter(|_| {
         let (baseline, current) = (side(rng, noise, receivers, 1.0), side(rng, noise, receivers, factor));
-        compare(&baseline, &current, &rules).unwrap().verdict == Verdict::Fail
+        compare(&baseline, &current, &rules).unwrap().verdict == Conclusion::Fail
     });
     failed.count() as f64 / f64::from(trials)
 }

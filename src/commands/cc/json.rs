@@ -9,7 +9,7 @@ use crate::{
         congestion::{Attribute, Field, Kind},
         field::{gid_at, hex},
     },
-    model::{Lid, congestion::Outcome},
+    model::{Lid, congestion::ReadStatus},
 };
 
 pub fn document(lid: Lid, answers: &[Answer]) -> Value {
@@ -25,7 +25,7 @@ pub fn document(lid: Lid, answers: &[Answer]) -> Value {
 
 fn attribute(dump: &Dump) -> Value {
     let mut value = object(dump.fields, &dump.data);
-    value["status"] = json!(Outcome::Read);
+    value["status"] = json!(ReadStatus::Read);
     let (list, label) = match dump.attribute {
         Attribute::SwitchPortCongestionSetting => ("ports", "port"),
         Attribute::CaCongestionSetting => ("service_levels", "sl"),

@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use crate::mad::{Address, Mad, PortState, Received, Status, Transport, umad::UmadPort};
+use crate::mad::{Incoming, Mad, MadAddress, MadStatus, Transport, UmadState, umad::UmadPort};
 
 pub struct Logged {
     pub port: UmadPort,
@@ -11,11 +11,11 @@ pub struct Logged {
 }
 
 impl Transport for Logged {
-    fn state(&self) -> io::Result<PortState> {
+    fn state(&self) -> io::Result<UmadState> {
         self.port.state()
     }
 
-    fn send(&mut self, to: &Address, request: &Mad, timeout: Duration) -> io::Result<()> {
+    fn send(&mut self, to: &MadAddress, request: &Mad, timeout: Duration) -> io::Result<()> {
         if self.everything {
             let (class, attribute, modifier) = (request.class(), request.attribute(), request.modifier());
             eprintln!("request: LID {}, {class:?}, attribute {attribute:#x}, modifier {modifier}", to.lid);
@@ -23,13 +23,13 @@ impl Transport for Logged {
         self.port.send(to, request, timeout)
     }
 
-    fn receive(&mut self, wait: Duration) -> io::Result<Option<Received>> {
+    fn receive(&mut self, wait: Duration) -> io::Result<Option<Incoming>> {
         let received = self.port.receive(wait)?;
         let status = match &received {
-            Some(Received::Reply(reply)) if reply.len() >= Mad::HEADER_LEN => Some(Mad::status_of(reply)),
+            Some(Incoming::Reply(reply)) if reply.len() >= Mad::HEADER_LEN => Some(Mad::status_of(reply)),
             _ => None,
         };
-        if self.everything || self.failures && status != Some(Status::OK) {
+        if self.everything || self.failures && status != Some(MadStatus::OK) {
             eprintln!("reply: {}", status.map_or("none".into(), |status| status.to_string()));
         }
         Ok(received)

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::sample::{Outcomes, Overflow, PortReading, Sample};
+use super::sample::{CounterValue, Overflow, PortReading, ReadStatuses};
 use crate::{
     diagnosis::sa::SaError,
     mad::{
-        Address, Client, Mad, MadError, Patience,
+        Client, Mad, MadAddress, MadError, Patience,
         class_port_info::{self, Capabilities},
         congestion::{self as cc, Attribute, Field, Kind},
         field::hex,
         link_record::LinkRecord,
-        port_counters::{self, Attribute::*},
+        port_counters::{self, CounterSet::*},
     },
     model::{
         Guid, Lid, LocalPort, SecretKey,
-        congestion::{Log, Outcome},
+        congestion::{Log, ReadStatus},
     },
 };
 
@@ -44,19 +44,19 @@ pub fn attributes(is_switch: bool) -> impl Iterator<Item = &'static str> {
 pub struct Agent {
     client: Client,
     /// Each class has its own address, since a node may redirect one alone.
-    performance: Address,
-    congestion: Address,
+    performance: MadAddress,
+    congestion: MadAddress,
     lid: Lid,
     port: u8,
     is_switch: bool,
     key: SecretKey,
     capabilities: Option<Capabilities>,
     /// Attributes that are not asked for again, and why.
-    abandoned: Outcomes,
+    abandoned: ReadStatuses,
     /// How many more failures each attribute that has been read is allowed.
     misses_left: BTreeMap<&'static str, u32>,
     /// Set once the congestion control class has met a request with silence.
-    silence: Option<Outcome>,
+    silence: Option<ReadStatus>,
     /// From then on, silence is a lost packet.
     key_accepted: bool,
 }
@@ -77,7 +77,7 @@ impl Agent {
     ) -> Result<Self, SaError> {
         let state = client.state().map_err(SaError::from_io)?;
         let gid = local.grh_required.then(|| state.gid_of(port_guid.0));
-        let address = Address { gid, ..state.services_at(link.to_lid) };
+        let address = MadAddress { gid, ..state.services_at(link.to_lid) };
         Ok(Self {
             client,
             performance: address,
@@ -87,7 +87,7 @@ impl Agent {
             is_switch: true,
             key,
             capabilities: None,
-            abandoned: Outcomes::new(),
+            abandoned: ReadStatuses::new(),
             misses_left: BTreeMap::new(),
             silence: None,
             key_accepted: false,
@@ -98,7 +98,7 @@ impl Agent {
     pub fn follow_own_lid(&mut self) -> bool {
         let state = self.client.state().ok().filter(|state| state.lid.0 != 0 && state.lid != self.lid);
         let Some(state) = state else { return false };
-        let address = Address { gid: self.performance.gid, ..state.services_at(state.lid) };
+        let address = MadAddress { gid: self.performance.gid, ..state.services_at(state.lid) };
         (self.lid, self.performance, self.congestion) = (state.lid, address, address);
         true
     }
@@ -118,24 +118,28 @@ impl Agent {
         reading
     }
 
-    fn attempt(&mut self, name: &'static str, read: impl FnOnce(&mut Self) -> Result<(), Outcome>) -> Outcome {
+    fn attempt(&mut self, name: &'static str, read: impl FnOnce(&mut Self) -> Result<(), ReadStatus>) -> ReadStatus {
         if let Some(&outcome) = self.abandoned.get(name) {
             return outcome;
         }
-        let outcome = read(self).err().unwrap_or(Outcome::Read);
+        let outcome = read(self).err().unwrap_or(ReadStatus::Read);
         let left = self.misses_left.entry(name).or_insert(0);
-        *left = if outcome == Outcome::Read { MOST_MISSES } else { left.saturating_sub(1) };
+        *left = if outcome == ReadStatus::Read { MOST_MISSES } else { left.saturating_sub(1) };
         if *left == 0 {
             self.abandoned.insert(name, outcome);
         }
         outcome
     }
 
-    fn ask_performance(&mut self, request: &Mad) -> Result<Vec<u8>, Outcome> {
-        self.client.ask(&mut self.performance, request, USUAL_PATIENCE).map_err(|error| Outcome::from(&error))
+    fn ask_performance(&mut self, request: &Mad) -> Result<Vec<u8>, ReadStatus> {
+        self.client.ask(&mut self.performance, request, USUAL_PATIENCE).map_err(|error| ReadStatus::from(&error))
     }
 
-    fn read_counters(&mut self, attribute: port_counters::Attribute, reading: &mut PortReading) -> Result<(), Outcome> {
+    fn read_counters(
+        &mut self,
+        attribute: port_counters::CounterSet,
+        reading: &mut PortReading,
+    ) -> Result<(), ReadStatus> {
         if self.capabilities.is_none() {
             // A node that did not give its capabilities for the first attribute is not asked again for the second.
             if let Some(&outcome) = self.abandoned.get(PortCounters.name()) {
@@ -144,16 +148,16 @@ impl Agent {
             let reply = self.ask_performance(&port_counters::capabilities_request())?;
             self.capabilities = Some(class_port_info::capabilities(&reply[Mad::DATA..]));
         }
-        let node = self.capabilities.filter(|&node| attribute.is_offered(node)).ok_or(Outcome::Unsupported)?;
+        let node = self.capabilities.filter(|&node| attribute.is_offered(node)).ok_or(ReadStatus::Unsupported)?;
         let reply = self.ask_performance(&attribute.request(self.port))?;
-        for counter in attribute.decode(&reply, self.port, node).map_err(|error| Outcome::from(&error))? {
-            let sample = Sample { value: counter.value, overflow: Overflow::Sticks(counter.bits) };
+        for counter in attribute.decode(&reply, self.port, node).map_err(|error| ReadStatus::from(&error))? {
+            let sample = CounterValue { value: counter.value, overflow: Overflow::Sticks(counter.bits) };
             reading.counters.insert(counter.name, sample);
         }
         Ok(())
     }
 
-    fn read_congestion(&mut self, attribute: Attribute, reading: &mut PortReading) -> Result<(), Outcome> {
+    fn read_congestion(&mut self, attribute: Attribute, reading: &mut PortReading) -> Result<(), ReadStatus> {
         if let Some(outcome) = self.silence {
             return Err(outcome);
         }
@@ -165,9 +169,9 @@ impl Agent {
             Err(MadError::TimedOut) if !self.key_accepted => {
                 // A node that gives its counters, but ignores the first request with a key, has refused that key.
                 let refused = self.key != SecretKey::default() && !reading.counters.is_empty();
-                return Err(*self.silence.insert(if refused { Outcome::Denied } else { Outcome::TimedOut }));
+                return Err(*self.silence.insert(if refused { ReadStatus::Denied } else { ReadStatus::TimedOut }));
             }
-            Err(error) => return Err(Outcome::from(&error)),
+            Err(error) => return Err(ReadStatus::from(&error)),
         };
         // CongestionInfo may be open to anyone, so only a setting shows that the key is right.
         self.key_accepted |= attribute != Attribute::CongestionInfo;
@@ -192,7 +196,7 @@ impl Agent {
                 }
             }
             Attribute::CongestionControlTable => keep("", &[cc::TABLE_LIMIT], data),
-            _ => reading.log = Some(log(data).ok_or(Outcome::Failed)?),
+            _ => reading.log = Some(log(data).ok_or(ReadStatus::Failed)?),
         }
         Ok(())
     }
@@ -204,7 +208,7 @@ fn log(data: &[u8]) -> Option<Log> {
     Some(Log { events: layout.events.number(data) as u16, ports, raw: hex(data) })
 }
 
-impl From<&MadError> for Outcome {
+impl From<&MadError> for ReadStatus {
     fn from(error: &MadError) -> Self {
         match error {
             MadError::TimedOut => Self::TimedOut,

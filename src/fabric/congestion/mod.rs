@@ -13,16 +13,16 @@ use std::{
 };
 
 use agent::Agent;
-use sample::{Outcomes, PortReading};
+use sample::{PortReading, ReadStatuses};
 use sysfs::Sysfs;
 
 use super::{Keys, membership::Sa};
 use crate::{
     diagnosis::sa::SaError,
-    mad::{Client, Status},
+    mad::{Client, MadStatus},
     model::{
         LinkLayer, LocalPort,
-        congestion::{Outcome, Readings, SWITCH_PORT, Snapshot, SwitchPort},
+        congestion::{ReadStatus, Readings, SWITCH_PORT, Snapshot, SwitchPort},
         counters,
         path::Switch,
     },
@@ -70,7 +70,7 @@ pub struct Monitor {
     agent: Option<Agent>,
     facing: Option<FacingPort>,
     /// What could not be set up.
-    missing: Outcomes,
+    missing: ReadStatuses,
     /// The last reading that included the settings.
     settings: Option<Reading>,
 }
@@ -87,7 +87,7 @@ impl Monitor {
     }
 
     fn over(local: &LocalPort, options: &Options, connect: impl FnMut() -> Result<Client, SaError>) -> Self {
-        let (idle, missing) = (Options::default(), Outcomes::new());
+        let (idle, missing) = (Options::default(), ReadStatuses::new());
         let mut monitor = Self { options: idle, sysfs: None, agent: None, facing: None, missing, settings: None };
         monitor.prepare(local, options, connect);
         monitor
@@ -109,7 +109,7 @@ impl Monitor {
                 None if infiniband => connect().and_then(|client| facing(client, local, options)),
                 known => Ok(known),
             };
-            let outcome = |found: &Option<_>| if found.is_some() { Outcome::Read } else { Outcome::Unsupported };
+            let outcome = |found: &Option<_>| if found.is_some() { ReadStatus::Read } else { ReadStatus::Unsupported };
             self.missing.insert(SWITCH_PORT, found.as_ref().map_or_else(outcome_of, outcome));
             self.facing = found.ok().flatten();
         }
@@ -142,7 +142,7 @@ impl Monitor {
                 readings: after.switch.since(&before.switch),
             });
         let (status, congestion_control) =
-            if self.sysfs.is_some() { statuses(&readings) } else { (Outcome::Skipped, Outcome::Skipped) };
+            if self.sysfs.is_some() { statuses(&readings) } else { (ReadStatus::Skipped, ReadStatus::Skipped) };
         let interval_us = (!readings.counters.is_empty()).then(|| (after.at - before.at).as_micros() as u64);
         self.settings = Some(after);
         Snapshot { status, congestion_control, interval_us, readings, switch_port }
@@ -152,7 +152,7 @@ impl Monitor {
     fn read_all(&mut self, settings: bool, log: bool) -> Reading {
         // An SM that gave the port another LID may have given the switch's to some other node.
         if self.agent.as_mut().is_some_and(Agent::follow_own_lid) && self.facing.take().is_some() {
-            self.missing.insert(SWITCH_PORT, Outcome::Failed);
+            self.missing.insert(SWITCH_PORT, ReadStatus::Failed);
         }
         let wanted = self.options.scope;
         thread::scope(|scope| {
@@ -175,7 +175,7 @@ fn connect(local: &LocalPort) -> Result<Client, SaError> {
 
 /// Finds the switch port through the SA, which needs neither SMPs nor a key. `None` when the cable ends at a host.
 fn facing(client: Client, local: &LocalPort, options: &Options) -> Result<Option<FacingPort>, SaError> {
-    let hidden = || SaError::Refused(Status::SA_DENIED);
+    let hidden = || SaError::Refused(MadStatus::SA_DENIED);
     let mut sa = Sa::over(client, local, &options.keys)?;
     let link = sa.link()?.ok_or_else(hidden)?;
     let node = sa.node(link.to_lid)?.ok_or_else(hidden)?;
@@ -187,21 +187,21 @@ fn facing(client: Client, local: &LocalPort, options: &Options) -> Result<Option
     Ok(Some(FacingPort { switch, port: link.to_port, agent }))
 }
 
-fn outcome_of(error: &SaError) -> Outcome {
+fn outcome_of(error: &SaError) -> ReadStatus {
     match error {
-        SaError::NoAccess | SaError::Refused(Status::SA_DENIED) => Outcome::Denied,
-        SaError::Silent(_) | SaError::Busy | SaError::NoSubnetManager => Outcome::TimedOut,
-        SaError::NoDevice(_) => Outcome::Unsupported,
-        _ => Outcome::Failed,
+        SaError::NoAccess | SaError::Refused(MadStatus::SA_DENIED) => ReadStatus::Denied,
+        SaError::Silent(_) | SaError::Busy | SaError::NoSubnetManager => ReadStatus::TimedOut,
+        SaError::NoDevice(_) => ReadStatus::Unsupported,
+        _ => ReadStatus::Failed,
     }
 }
 
 /// The outcome for the port as a whole, and for congestion control. Without a reading, it is the most telling failure.
-fn statuses(readings: &Readings) -> (Outcome, Outcome) {
+fn statuses(readings: &Readings) -> (ReadStatus, ReadStatus) {
     let summary = |read: bool, concerns: &dyn Fn(&str) -> bool| {
         let outcomes = readings.attributes.iter().filter(|(name, _)| concerns(name)).map(|(_, &outcome)| outcome);
-        let failure = outcomes.filter(|&outcome| outcome != Outcome::Read).min();
-        if read { Outcome::Read } else { failure.unwrap_or(Outcome::Unsupported) }
+        let failure = outcomes.filter(|&outcome| outcome != ReadStatus::Read).min();
+        if read { ReadStatus::Read } else { failure.unwrap_or(ReadStatus::Unsupported) }
     };
     let has_settings = !readings.settings.is_empty();
     let has_marks = readings.counters.keys().any(|name| counters::counts_congestion(name));

@@ -3,14 +3,14 @@
 use crate::{
     fabric::Keys,
     mad::{
-        Address, Client, Mad, MadError, Patience,
+        Client, Mad, MadAddress, MadError, Patience,
         congestion::{self as cc, Attribute, Entries, Field},
         node_record::{self, NodeRecord},
         path_record::{self, PathRecord},
         sa::{self, Record},
-        smp::{self, NodeInfo, Route},
+        smp::{self, NodeInfo, SmpRoute},
     },
-    model::{Guid, Lid, congestion::Outcome},
+    model::{Guid, Lid, congestion::ReadStatus},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -38,10 +38,10 @@ pub enum QueryError {
 }
 
 impl QueryError {
-    pub fn outcome(&self) -> Outcome {
+    pub fn outcome(&self) -> ReadStatus {
         match self {
             Self::Exchange(error) => error.into(),
-            _ => Outcome::Failed,
+            _ => ReadStatus::Failed,
         }
     }
 }
@@ -75,21 +75,21 @@ pub struct Access {
     pub pkey_index: Option<u16>,
 }
 
-pub struct Node {
+pub struct CcNode {
     client: Client,
     access: Access,
-    sa: Option<Address>,
+    sa: Option<MadAddress>,
     /// The node's own LID, which a redirect of `address` leaves alone.
     lid: Lid,
-    address: Address,
+    address: MadAddress,
     info: Option<NodeInfo>,
 }
 
-impl Node {
+impl CcNode {
     pub fn find(client: Client, target: Target, access: Access) -> Result<Self, QueryError> {
         let state = client.state().map_err(MadError::Io)?;
         let in_partition =
-            |address: Address| Address { pkey_index: access.pkey_index.unwrap_or(address.pkey_index), ..address };
+            |address: MadAddress| MadAddress { pkey_index: access.pkey_index.unwrap_or(address.pkey_index), ..address };
         let sa = access.sm_lid.map(|lid| state.services_at(lid)).or(sa::address(&state, false)).map(in_partition);
         let address = in_partition(state.services_at(state.lid));
         let mut node = Self { client, access, sa, lid: state.lid, address, info: None };
@@ -114,7 +114,7 @@ impl Node {
             return Ok(info);
         }
         let Access { keys, patience, .. } = &self.access;
-        let info = match smp::get(&mut self.client, Route::Lid(self.lid), (smp::NODE_INFO, 0), keys.m, *patience) {
+        let info = match smp::get(&mut self.client, SmpRoute::Lid(self.lid), (smp::NODE_INFO, 0), keys.m, *patience) {
             Ok(data) => NodeInfo::decode(&data),
             Err(error) => {
                 self.ask_sa::<NodeRecord>(&node_record::by_lid(self.lid)).or(Err(QueryError::NodeInfo(error)))?.info

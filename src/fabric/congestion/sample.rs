@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::congestion::{Counter, Irregularity, Log, Outcome, Readings};
+use crate::model::congestion::{Counter, Irregularity, Log, ReadStatus, Readings};
 
-pub type Outcomes = BTreeMap<&'static str, Outcome>;
+pub type ReadStatuses = BTreeMap<&'static str, ReadStatus>;
 
 /// What a counter of so many bits does at its maximum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,12 +14,12 @@ pub enum Overflow {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Sample {
+pub struct CounterValue {
     pub value: u64,
     pub overflow: Overflow,
 }
 
-impl Sample {
+impl CounterValue {
     /// `None` when the two come from counters of different widths, whose values are unrelated.
     fn since(self, earlier: Self) -> Option<Counter> {
         let (before, after) = (earlier.value, self.value);
@@ -40,19 +40,20 @@ impl Sample {
 
 #[derive(Clone, Debug, Default)]
 pub struct PortReading {
-    pub counters: BTreeMap<&'static str, Sample>,
+    pub counters: BTreeMap<&'static str, CounterValue>,
     pub settings: BTreeMap<String, u64>,
-    pub outcomes: Outcomes,
+    pub outcomes: ReadStatuses,
     pub log: Option<Log>,
 }
 
 impl PortReading {
     pub fn since(&self, before: &Self) -> Readings {
-        let counter = |(&name, after): (&&str, &Sample)| Some((name.into(), after.since(*before.counters.get(name)?)?));
+        let counter =
+            |(&name, after): (&&str, &CounterValue)| Some((name.into(), after.since(*before.counters.get(name)?)?));
         let changed = |(name, old): &(&String, &u64)| self.settings.get(*name).is_some_and(|new| new != *old);
         // A delta needs both readings, so a failure of either is the outcome.
-        let outcome = |(&name, &after): (&&str, &Outcome)| {
-            (name.into(), before.outcomes.get(name).copied().filter(|_| after == Outcome::Read).unwrap_or(after))
+        let outcome = |(&name, &after): (&&str, &ReadStatus)| {
+            (name.into(), before.outcomes.get(name).copied().filter(|_| after == ReadStatus::Read).unwrap_or(after))
         };
         Readings {
             counters: self.counters.iter().filter_map(counter).collect(),
@@ -82,7 +83,8 @@ mod tests {
             (Wraps(32), 1000, 3, None, Some(Reset), 3),
             (Wraps(64), 0xffff_fffe, 3, None, Some(Reset), 3),
         ] {
-            let counter = Sample { value: after, overflow }.since(Sample { value: before, overflow }).unwrap();
+            let counter =
+                CounterValue { value: after, overflow }.since(CounterValue { value: before, overflow }).unwrap();
             assert_eq!(counter, Counter { before, after, delta, irregularity });
             assert_eq!(counter.least_rise(), least_rise);
         }
@@ -90,7 +92,7 @@ mod tests {
 
     #[test]
     fn counters_of_different_widths_are_not_compared() {
-        let narrow = Sample { value: 65_535, overflow: Sticks(16) };
-        assert_eq!(Sample { value: 900_000, overflow: Sticks(64) }.since(narrow), None);
+        let narrow = CounterValue { value: 65_535, overflow: Sticks(16) };
+        assert_eq!(CounterValue { value: 900_000, overflow: Sticks(64) }.since(narrow), None);
     }
 }

@@ -7,10 +7,10 @@ use std::{
     time::Duration,
 };
 
-use super::sample::{Overflow, PortReading, Sample};
+use super::sample::{CounterValue, Overflow, PortReading};
 use crate::{
     mad::port_counters::COUNTERS,
-    model::{LinkLayer, LocalPort, congestion::Outcome, counters},
+    model::{LinkLayer, LocalPort, congestion::ReadStatus, counters},
 };
 
 pub const DCQCN: &str = "dcqcn";
@@ -63,7 +63,7 @@ impl Sysfs {
         if settings && self.ethernet {
             let outcomes =
                 self.settings.iter().map(|(prefix, path)| read_settings(&mut reading.settings, prefix, path));
-            reading.outcomes.insert(DCQCN, outcomes.min().unwrap_or(Outcome::Unsupported));
+            reading.outcomes.insert(DCQCN, outcomes.min().unwrap_or(ReadStatus::Unsupported));
         }
     }
 }
@@ -87,17 +87,17 @@ fn settings_folders(local: &LocalPort) -> Vec<(&'static str, PathBuf)> {
     folders
 }
 
-fn number(path: &Path) -> Result<u64, Outcome> {
+fn number(path: &Path) -> Result<u64, ReadStatus> {
     let text = fs::read_to_string(path).map_err(|error| outcome_of(&error))?;
     // The kernel writes "N/A (no PMA)" for a counter that the port lacks.
-    text.trim().parse().map_err(|_| Outcome::Unsupported)
+    text.trim().parse().map_err(|_| ReadStatus::Unsupported)
 }
 
-fn outcome_of(error: &io::Error) -> Outcome {
+fn outcome_of(error: &io::Error) -> ReadStatus {
     match error.kind() {
-        io::ErrorKind::PermissionDenied => Outcome::Denied,
-        io::ErrorKind::NotFound | io::ErrorKind::Unsupported => Outcome::Unsupported,
-        _ => Outcome::Failed,
+        io::ErrorKind::PermissionDenied => ReadStatus::Denied,
+        io::ErrorKind::NotFound | io::ErrorKind::Unsupported => ReadStatus::Unsupported,
+        _ => ReadStatus::Failed,
     }
 }
 
@@ -111,16 +111,16 @@ fn read_counters(
         number(&folder.join(name)).map_or_else(
             |outcome| outcome,
             |value| {
-                reading.counters.entry(name).or_insert(Sample { value, overflow });
-                Outcome::Read
+                reading.counters.entry(name).or_insert(CounterValue { value, overflow });
+                ReadStatus::Read
             },
         )
     });
-    let outcome = outcomes.min().unwrap_or(Outcome::Unsupported);
+    let outcome = outcomes.min().unwrap_or(ReadStatus::Unsupported);
     reading.outcomes.insert(source, outcome);
 }
 
-fn read_settings(settings: &mut BTreeMap<String, u64>, prefix: &str, folder: &Path) -> Outcome {
+fn read_settings(settings: &mut BTreeMap<String, u64>, prefix: &str, folder: &Path) -> ReadStatus {
     let entries = match fs::read_dir(folder) {
         Ok(entries) => entries.flatten(),
         Err(error) => return outcome_of(&error),
@@ -131,7 +131,7 @@ fn read_settings(settings: &mut BTreeMap<String, u64>, prefix: &str, folder: &Pa
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             return read_settings(settings, &format!("{name}."), &entry.path());
         }
-        number(&entry.path()).map(|value| settings.insert(name, value)).err().unwrap_or(Outcome::Read)
+        number(&entry.path()).map(|value| settings.insert(name, value)).err().unwrap_or(ReadStatus::Read)
     });
-    outcomes.min().unwrap_or(Outcome::Unsupported)
+    outcomes.min().unwrap_or(ReadStatus::Unsupported)
 }

@@ -118,11 +118,11 @@ fn a_counter_that_a_driver_lacks_is_absent() {
         Vec::from_iter(snapshot.readings.counters.keys()),
         ["link_downed", "rcvd_pkts", "send_err", "sent_pkts"]
     );
-    assert_eq!((snapshot.status, snapshot.congestion_control), (Outcome::Read, Outcome::Unsupported));
+    assert_eq!((snapshot.status, snapshot.congestion_control), (ReadStatus::Read, ReadStatus::Unsupported));
     assert!(snapshot.interval_us.unwrap() >= 11_000, "it waits out the kernel's cache");
 
     let bare = Host::new(LinkLayer::Ethernet, "").around(|| ());
-    assert_eq!((bare.status, bare.interval_us), (Outcome::Unsupported, None));
+    assert_eq!((bare.status, bare.interval_us), (ReadStatus::Unsupported, None));
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn reads_dcqcn_settings_and_notes_a_change() {
     let readings = host.around(|| host.write(debugfs.join("rp_ai_rate"), 50)).readings;
     assert_eq!(readings.settings, [("roce_np.enable.3".into(), 1), ("rp_ai_rate".into(), 50)].into());
     assert_eq!(readings.settings_before, [("rp_ai_rate".into(), 5)].into());
-    assert_eq!(readings.attributes["dcqcn"], Outcome::Read);
+    assert_eq!(readings.attributes["dcqcn"], ReadStatus::Read);
 }
 
 #[test]
@@ -153,7 +153,7 @@ fn infiniband_without_umad_reads_sysfs_and_says_what_was_denied() {
     let host = Host::new(LinkLayer::Infiniband, "out_of_buffer");
     host.write("ports/1/counters/symbol_error", 65_535);
     let snapshot = host.around(|| ());
-    assert_eq!((snapshot.status, snapshot.congestion_control), (Outcome::Read, Outcome::Denied));
+    assert_eq!((snapshot.status, snapshot.congestion_control), (ReadStatus::Read, ReadStatus::Denied));
     assert_eq!(snapshot.readings.counters["symbol_error"].delta, None);
     let message = &host.findings(None, Some(&snapshot), false)[0].message;
     assert!(message.contains("symbol_error on a mlx5_0:1 is stuck at its maximum"), "{message}");
@@ -162,10 +162,10 @@ fn infiniband_without_umad_reads_sysfs_and_says_what_was_denied() {
 }
 
 /// Port 50 of a switch at LID 2 faces the host. Its discards rise by 7 with each read.
-fn subnet(congestion: fn(&Mad) -> Vec<Vec<u8>>) -> (Client, script::Sent) {
+fn subnet(congestion: fn(&Mad) -> Vec<Vec<u8>>) -> (Client, script::SentMads) {
     let mut discards = 0_u16;
     script::client(move |request| {
-        let data = |at, bytes: &[u8]| vec![reply(request, Status::OK, at, bytes)];
+        let data = |at, bytes: &[u8]| vec![reply(request, MadStatus::OK, at, bytes)];
         match (request.class(), request.attribute(), request.bytes()[65]) {
             (Class::CongestionControl, ..) => congestion(request),
             (Class::SubnetAdministration, 0x20, _) => data(56, &[0, 7, 1, 50, 0, 2]),
@@ -204,19 +204,19 @@ fn watch(key: u64, read_log: bool, congestion: fn(&Mad) -> Vec<Vec<u8>>) -> (Hos
 
 #[test]
 fn a_node_that_ignores_a_congestion_query_is_never_sent_another() {
-    for (key, outcome) in [(0, Outcome::TimedOut), (0xfeed, Outcome::Denied)] {
+    for (key, outcome) in [(0, ReadStatus::TimedOut), (0xfeed, ReadStatus::Denied)] {
         let (_, snapshot, queries) = watch(key, true, |_| Vec::new());
         assert_eq!(queries, [(Lid(7), 0x11, 0), (Lid(2), 0x11, 0)]);
-        assert_eq!((snapshot.status, snapshot.congestion_control), (Outcome::Read, outcome));
+        assert_eq!((snapshot.status, snapshot.congestion_control), (ReadStatus::Read, outcome));
         assert_eq!(snapshot.switch_port.unwrap().readings.attributes["CongestionLog"], outcome);
     }
 }
 
 #[test]
 fn names_the_switch_port_that_discarded() {
-    let (host, snapshot, queries) = watch(0, false, |request| vec![reply(request, Status(0x0c), 64, &[])]);
+    let (host, snapshot, queries) = watch(0, false, |request| vec![reply(request, MadStatus(0x0c), 64, &[])]);
     assert_eq!(queries.len(), 6, "each unsupported attribute is asked for once, and the log never");
-    assert_eq!(snapshot.congestion_control, Outcome::Unsupported);
+    assert_eq!(snapshot.congestion_control, ReadStatus::Unsupported);
     assert!(!snapshot.readings.counters.contains_key("port_xmit_wait"), "the node did not announce it");
     assert_eq!(unread(&host.local.port, &snapshot), None);
     assert_eq!(
@@ -230,12 +230,12 @@ fn names_the_switch_port_that_discarded() {
 fn keeps_the_settings_that_concern_the_port() {
     let (_, snapshot, queries) = watch(0, true, |request| {
         vec![match request.attribute() {
-            0x13 => reply(request, Status::OK, 32, &[1, 0, 0, 9]),
+            0x13 => reply(request, MadStatus::OK, 32, &[1, 0, 0, 9]),
             // Bit 50 of the victim mask.
-            0x14 => reply(request, Status::OK, 64 + 4 + 31 - 6, &[0b100]),
-            0x15 => reply(request, Status::OK, 64 + 2 * 4, &[0x8c, 4, 0, 10]),
-            0x16 => reply(request, Status::OK, 64, &[0, 0, 0, 0b10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 150]),
-            _ => reply(request, Status::OK, 64, &[]),
+            0x14 => reply(request, MadStatus::OK, 64 + 4 + 31 - 6, &[0b100]),
+            0x15 => reply(request, MadStatus::OK, 64 + 2 * 4, &[0x8c, 4, 0, 10]),
+            0x16 => reply(request, MadStatus::OK, 64, &[0, 0, 0, 0b10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 150]),
+            _ => reply(request, MadStatus::OK, 64, &[]),
         }]
     });
     assert_eq!(queries.iter().filter(|query| **query == (Lid(2), 0x15, 1)).count(), 2, "once before and once after");
@@ -255,5 +255,5 @@ fn scope_none_opens_nothing() {
     let mut monitor = Monitor::over(&host.local, &options, || panic!("it opened umad"));
     let before = monitor.read();
     let snapshot = monitor.close(&before);
-    assert_eq!((snapshot.status, snapshot.readings), (Outcome::Skipped, Readings::default()));
+    assert_eq!((snapshot.status, snapshot.readings), (ReadStatus::Skipped, Readings::default()));
 }

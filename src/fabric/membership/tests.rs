@@ -7,7 +7,7 @@ use crate::{
     fabric::test_port,
     mad::{
         field::{put, u64_at},
-        script::{self, BROADCAST_RECORD, Sent, captured, gid, reply},
+        script::{self, BROADCAST_RECORD, SentMads, captured, gid, reply},
     },
 };
 
@@ -17,7 +17,7 @@ fn mgid() -> Gid {
     gid("ff12:401b:ffff::ffff:ffff")
 }
 
-fn sa_with(key: u64, answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Sa, Sent) {
+fn sa_with(key: u64, answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Sa, SentMads) {
     let (client, sent) = script::client(answer);
     let local = LocalPort { grh_required: true, ..test_port(LinkLayer::Infiniband, Path::new("")) };
     (Sa::over(client, &local, &Keys { sa: SecretKey::new(key), ..Keys::default() }).unwrap(), sent)
@@ -25,7 +25,7 @@ fn sa_with(key: u64, answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) 
 
 /// A reassembled table with a record for each GUID; 0 is a port that the SA hides.
 fn table(request: &Mad, guids: impl IntoIterator<Item = u64>) -> Vec<u8> {
-    let mut message = reply(request, Status::OK, 44, &[0, 7])[..sa::DATA].to_vec();
+    let mut message = reply(request, MadStatus::OK, 44, &[0, 7])[..sa::DATA].to_vec();
     for guid in guids {
         let mut record = captured(56, BROADCAST_RECORD);
         put(&mut record, 24, &guid.to_be_bytes());
@@ -38,7 +38,7 @@ fn key_of(request: &Mad) -> u64 {
     u64_at(request.bytes(), 36)
 }
 
-fn keys_sent(sent: &Sent) -> Vec<u64> {
+fn keys_sent(sent: &SentMads) -> Vec<u64> {
     sent.lock().unwrap().iter().map(|(_, request)| key_of(request)).collect()
 }
 
@@ -53,7 +53,7 @@ fn confirms_a_member_without_the_key_at_the_address_that_hardware_needs() {
 
 #[test]
 fn no_record_means_no_member() {
-    let (mut sa, _) = sa_with(0, |request| vec![reply(request, Status::SA_NO_RECORDS, 56, &[])]);
+    let (mut sa, _) = sa_with(0, |request| vec![reply(request, MadStatus::SA_NO_RECORDS, 56, &[])]);
     assert_eq!(sa.member(mgid(), gid("fe80::5")).unwrap(), None);
 }
 
@@ -66,9 +66,9 @@ fn a_record_of_another_group_or_port_confirms_nothing() {
 
 #[test]
 fn a_busy_sa_is_asked_again() {
-    let mut statuses = [Status::BUSY, Status::OK].into_iter();
+    let mut statuses = [MadStatus::BUSY, MadStatus::OK].into_iter();
     let (mut sa, _) = sa_with(0, move |request| {
-        vec![reply(request, statuses.next().unwrap_or(Status::BUSY), 56, &captured(56, BROADCAST_RECORD))]
+        vec![reply(request, statuses.next().unwrap_or(MadStatus::BUSY), 56, &captured(56, BROADCAST_RECORD))]
     });
     let patient = Patience::new(2, 1000);
     assert!(sa.ask(&mc_member_record::by_group(Method::Get, mgid()), patient, |_| Ok(())).is_ok());
@@ -79,7 +79,7 @@ fn a_busy_sa_is_asked_again() {
 #[test]
 fn describes_a_group_whose_sa_trusts_everyone() {
     let (mut sa, _) = sa_with(0, |request| match request.bytes()[3] {
-        0x01 => vec![reply(request, Status::SA_TOO_MANY_RECORDS, 56, &[])],
+        0x01 => vec![reply(request, MadStatus::SA_TOO_MANY_RECORDS, 56, &[])],
         _ => vec![table(request, 1..=9)],
     });
     assert_eq!(sa.group(mgid()).unwrap().map(|group| group.mtu_bytes), Some(2048));
@@ -141,8 +141,8 @@ fn a_trial_group_is_deleted_even_if_its_reply_was_lost() {
 #[test]
 fn finds_another_ports_leaf_switch_with_one_query() {
     let (mut sa, sent) = sa_with(0, |request| match request.bytes()[sa::DATA..][..2] {
-        [0, 9] => vec![reply(request, Status::OK, sa::DATA, &[0, 9, 1, 3, 0, 4])],
-        _ => vec![reply(request, Status::SA_NO_RECORDS, sa::DATA, &[])],
+        [0, 9] => vec![reply(request, MadStatus::OK, sa::DATA, &[0, 9, 1, 3, 0, 4])],
+        _ => vec![reply(request, MadStatus::SA_NO_RECORDS, sa::DATA, &[])],
     });
     assert_eq!([9, 10].map(|port| sa.leaf_switch(Lid(port)).unwrap()), [Some(Lid(4)), None]);
     assert_eq!(sent.lock().unwrap().len(), 2);

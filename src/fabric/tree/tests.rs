@@ -13,9 +13,9 @@ use crate::{
     diagnosis::Code,
     fabric::test_port,
     mad::{
-        Mad, Status,
+        Mad, MadStatus,
         field::put,
-        script::{self, Sent, reply},
+        script::{self, SentMads, reply},
     },
 };
 
@@ -53,10 +53,10 @@ fn answer(tables: &Tables, request: &Mad) -> Vec<u8> {
         }
         _ => {}
     }
-    reply(request, Status(0x8000), 64, &data)
+    reply(request, MadStatus(0x8000), 64, &data)
 }
 
-fn tracer(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Tracer, Sent, Port) {
+fn tracer(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Tracer, SentMads, Port) {
     let (client, sent) = script::client(answer);
     let local = test_port(LinkLayer::Infiniband, Path::new(""));
     (Tracer::over(client, &local, &Keys::default()), sent, Port { lid: Some(Lid(99)), ..local.port })
@@ -66,7 +66,7 @@ fn tracer(answer: impl FnMut(&Mad) -> Vec<Vec<u8>> + Send + 'static) -> (Tracer,
 type Hops = Vec<(u16, u8, u8, bool)>;
 type Tree = [(u8, u8)];
 
-fn fabric() -> (impl FnMut(&Tree, u16) -> Hops, Sent) {
+fn fabric() -> (impl FnMut(&Tree, u16) -> Hops, SentMads) {
     let tables = Arc::new(Mutex::new(Tables::default()));
     let shared = tables.clone();
     let (mut tracer, sent, receiver) = tracer(move |request| vec![answer(&shared.lock().unwrap(), request)]);

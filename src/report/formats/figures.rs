@@ -261,7 +261,7 @@ pub fn overall(ports: &BTreeMap<Subject, Figures>) -> Figures {
 pub type Samples = BTreeMap<(Subject, Metric), Vec<f64>>;
 
 pub fn samples(report: &Report, ports: &BTreeMap<Subject, Figures>) -> Samples {
-    // Each search ends at a rate of its own, and so with a loss and a latency that are not like another's.
+    // Searches end at different rates, so their loss and latency cannot be compared.
     let is_comparable = |(metric, _): &(Metric, f64)| {
         report.rate_search.is_none() || matches!(metric, Metric::Ready | Metric::Throughput)
     };

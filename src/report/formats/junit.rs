@@ -2,7 +2,7 @@
 
 use maud::html;
 
-use super::{figures, setup::Setup};
+use super::{figures, setup::RunSetup};
 use crate::{
     model::printable,
     report::{Delivery, Finding, Report, Severity, Verdict},
@@ -16,13 +16,13 @@ pub struct Suite {
 
 pub struct Case {
     pub name: String,
-    pub outcome: Outcome,
+    pub outcome: CaseResult,
     /// Why it did not pass, or what was measured.
     pub message: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
+pub enum CaseResult {
     Passed,
     Failed,
     /// It could not be measured.
@@ -41,18 +41,18 @@ pub fn document(suites: &[Suite]) -> String {
         testsuites name="mcast-probe" {
             @for suite in suites {
                 "\n"
-                testsuite name=(text(&suite.name)) tests=(suite.cases.len()) failures=(count(suite, Outcome::Failed))
-                    errors=(count(suite, Outcome::Error)) skipped=(count(suite, Outcome::Skipped)) {
+                testsuite name=(text(&suite.name)) tests=(suite.cases.len()) failures=(count(suite, CaseResult::Failed))
+                    errors=(count(suite, CaseResult::Error)) skipped=(count(suite, CaseResult::Skipped)) {
                     properties { @for (name, value) in &suite.properties { property name=(text(name)) value=(text(value)) {} } }
                     @for case in &suite.cases {
                         @let message = text(&case.message);
                         "\n"
                         testcase classname=(text(&suite.name)) name=(text(&case.name)) {
                             @match case.outcome {
-                                Outcome::Passed => { @if !message.is_empty() { system-out { (message) } } }
-                                Outcome::Failed => { failure message=(message) { (message) } }
-                                Outcome::Error => { error message=(message) { (message) } }
-                                Outcome::Skipped => { skipped message=(message) {} }
+                                CaseResult::Passed => { @if !message.is_empty() { system-out { (message) } } }
+                                CaseResult::Failed => { failure message=(message) { (message) } }
+                                CaseResult::Error => { error message=(message) { (message) } }
+                                CaseResult::Skipped => { skipped message=(message) {} }
                             }
                         }
                     }
@@ -67,8 +67,8 @@ pub fn document(suites: &[Suite]) -> String {
 pub type Judge = fn(&Report, &[Delivery]) -> Vec<Finding>;
 
 pub fn render(reports: &[Report], judge: Judge) -> String {
-    let setups: Vec<_> = reports.iter().map(Setup::of).collect();
-    let titles = Setup::titles(&setups);
+    let setups: Vec<_> = reports.iter().map(RunSetup::of).collect();
+    let titles = RunSetup::titles(&setups);
     let suite = |(index, report): (usize, &Report)| {
         let labels = report.labels.iter().map(|(key, value)| (format!("label.{key}"), value.clone()));
         Suite {
@@ -90,22 +90,22 @@ fn errors(findings: &[Finding]) -> String {
 
 fn cases(report: &Report, judge: Judge) -> Vec<Case> {
     let outcome = match report.verdict {
-        Verdict::Pass => Outcome::Passed,
-        Verdict::Fail => Outcome::Failed,
-        Verdict::NotReady | Verdict::Error | Verdict::Interrupted => Outcome::Error,
+        Verdict::Pass => CaseResult::Passed,
+        Verdict::Fail => CaseResult::Failed,
+        Verdict::NotReady | Verdict::Error | Verdict::Interrupted => CaseResult::Error,
     };
     let receivers = figures::gated_deliveries(report).map(|rows| {
         let message = errors(&judge(report, rows));
         let outcome = match (message.is_empty(), rows[0].lost) {
-            (false, _) => Outcome::Failed,
-            (true, None) => Outcome::Skipped,
-            (true, Some(_)) => Outcome::Passed,
+            (false, _) => CaseResult::Failed,
+            (true, None) => CaseResult::Skipped,
+            (true, Some(_)) => CaseResult::Passed,
         };
         Case { name: rows[0].receiver.to_string(), outcome, message }
     });
     let missing = report.missing_receivers.iter().map(|host| Case {
         name: host.clone(),
-        outcome: Outcome::Failed,
+        outcome: CaseResult::Failed,
         message: "this receiver gave no account".into(),
     });
     let verdict = Case { name: "verdict".into(), outcome, message: errors(&report.findings) };

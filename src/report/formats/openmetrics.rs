@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::UNIX_EPOCH};
 
 use super::{
     figures::{self, Subject},
-    setup::{Setup, spelling},
+    setup::{RunSetup, spelling},
 };
 use crate::{
     model::{Port, printable},
@@ -50,8 +50,8 @@ fn port_labels(port: &figures::PortName) -> String {
 
 /// `reports` are in order of time.
 pub fn render(reports: &[Report]) -> String {
-    let setups: Vec<_> = reports.iter().map(Setup::of).collect();
-    let titles = Setup::titles(&setups);
+    let setups: Vec<_> = reports.iter().map(RunSetup::of).collect();
+    let titles = RunSetup::titles(&setups);
     let mut latest = BTreeMap::new();
     for (report, setup) in reports.iter().zip(&setups) {
         let run = [

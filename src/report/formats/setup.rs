@@ -12,14 +12,14 @@ const SIZE: &str = "size_bytes";
 
 /// The command and its parameters, under their names in the report. Unset ones are left out.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Setup(BTreeMap<String, String>);
+pub struct RunSetup(BTreeMap<String, String>);
 
 /// A value as the report spells it, without quotes.
 pub fn spelling(value: &impl Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default().replace('"', "")
 }
 
-impl Setup {
+impl RunSetup {
     pub fn of(report: &Report) -> Self {
         let mut fields = BTreeMap::new();
         if let Ok(Value::Object(parameters)) = serde_json::to_value(&report.parameters) {

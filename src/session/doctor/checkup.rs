@@ -45,14 +45,14 @@ pub struct PortCheckup {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Check {
     pub name: String,
-    pub status: Status,
+    pub status: CheckStatus,
     pub detail: String,
     pub finding: Option<report::Finding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum CheckStatus {
     Ok,
     /// A run works, but with less.
     Warning,
@@ -61,11 +61,11 @@ pub enum Status {
 
 impl Check {
     pub fn ok(name: &str, detail: impl Into<String>) -> Self {
-        Self { name: name.into(), status: Status::Ok, detail: detail.into(), finding: None }
+        Self { name: name.into(), status: CheckStatus::Ok, detail: detail.into(), finding: None }
     }
 
     pub fn found(name: &str, finding: Finding) -> Self {
-        let status = if finding.is_error() { Status::Failed } else { Status::Warning };
+        let status = if finding.is_error() { CheckStatus::Failed } else { CheckStatus::Warning };
         Self { name: name.into(), status, detail: finding.message.clone(), finding: Some(finding.into()) }
     }
 

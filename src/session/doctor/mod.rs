@@ -9,7 +9,7 @@ mod trial;
 use std::{cmp::Reverse, collections::HashSet, net::Ipv4Addr, path::Path};
 
 use checkup::needed;
-pub use checkup::{Check, Checkup, PortCheckup, Status};
+pub use checkup::{Check, CheckStatus, Checkup, PortCheckup};
 
 use super::{
     interrupt::Interrupt,
@@ -82,7 +82,7 @@ async fn examine_ports(setup: &Setup, also: Option<GroupName>, checkup: &mut Che
                     Some(local) => port::exercise(setup, local, link_up, also, &mut entry.checks).await.is_some(),
                     None => false,
                 };
-                entry.ready = finished && entry.checks.iter().all(|check| check.status != Status::Failed);
+                entry.ready = finished && entry.checks.iter().all(|check| check.status != CheckStatus::Failed);
             }
         }
     }

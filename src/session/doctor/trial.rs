@@ -17,7 +17,7 @@ const TRIES: u32 = 10;
 const POLLS_PER_TRY: u32 = 100;
 const POLL_GAP: Duration = Duration::from_millis(2);
 const MESSAGE_BYTES: usize = 64;
-/// The least that a run makes do with, so that it fits any memlock limit that a run fits.
+/// A run's smallest queue, so that it fits any memlock limit that a run fits.
 const RECV_DEPTH: usize = 4;
 
 pub async fn run(station: &Station, checks: &mut Vec<Check>) -> Option<()> {

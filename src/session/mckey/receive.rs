@@ -13,7 +13,7 @@ use crate::{
 /// How long the loop keeps polling after data. An interrupt costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
 
-struct Counter {
+struct CountingQp {
     _attachment: Option<Attachment>,
     wakeup: Wakeup,
     ring: CountingRing,
@@ -31,7 +31,7 @@ pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<Counting
     for (ring, group) in rings.into_iter().zip(&test.membership.groups) {
         let attachment = (!options.send_only).then(|| ring.ring().queue_pair().attach(group.route)).transpose()?;
         let wakeup = rdma::wakeup(ring.ring())?;
-        counters.push(Counter { _attachment: attachment, wakeup, ring, missing: options.count, odd: 0 });
+        counters.push(CountingQp { _attachment: attachment, wakeup, ring, missing: options.count, odd: 0 });
     }
     let transfer =
         async { tokio::try_join!(test.pause(Some("receiving data transfers")), count(test, &mut counters)).map(drop) };
@@ -47,7 +47,7 @@ pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<Counting
     outcome
 }
 
-async fn count(test: &Test<'_>, counters: &mut [Counter]) -> Result<()> {
+async fn count(test: &Test<'_>, counters: &mut [CountingQp]) -> Result<()> {
     let options = test.options;
     let pause_ends = now() + options.pause;
     let (mut last_arrival, mut turn_ends, mut armed) = (None, now() + TURN, false);
@@ -87,7 +87,7 @@ async fn count(test: &Test<'_>, counters: &mut [Counter]) -> Result<()> {
     }
 }
 
-impl Counter {
+impl CountingQp {
     /// Counts one batch, and says whether there was any.
     #[inline]
     fn take(&mut self, expected_bytes: usize) -> rdma::Result<bool> {
@@ -99,7 +99,7 @@ impl Counter {
     }
 }
 
-async fn any_completion(counters: &[&mut Counter]) {
+async fn any_completion(counters: &[&mut CountingQp]) {
     poll_fn(|context| {
         let mut woken = Poll::Pending;
         for counter in counters {

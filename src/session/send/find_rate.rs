@@ -3,7 +3,7 @@
 use super::{Invocation, Options};
 use crate::{
     diagnosis::{conclude, rate},
-    measure::rate_search::{RateSearch, Step, Trial},
+    measure::rate_search::{RateFinder, SearchStep, StepResult},
     model::Standing,
     protocol::message::Sequel,
     report::{self, RateStep, Verdict},
@@ -15,15 +15,15 @@ const CONFIRMATION_STEPS: u64 = 3;
 
 impl Invocation<'_> {
     pub async fn find_rate(&mut self, options: &Options, max_per_s: f64) -> anyhow::Result<Draft> {
-        let mut search = RateSearch::new(max_per_s);
+        let mut search = RateFinder::new(max_per_s);
         let mut steps = Vec::new();
         // A burst after a pause could overflow a shallow buffer, and fail a rate that the fabric takes.
         let mut trial = Options { sequel: Sequel::Replacement, steady: true, ..options.clone() };
         loop {
             let (asked_per_s, confirmation) = match search.step() {
-                Step::Try(rate) => (rate, false),
-                Step::Confirm(rate) => (rate, true),
-                Step::Found(_) | Step::NothingPasses => unreachable!("the search ended with its last run"),
+                SearchStep::Try(rate) => (rate, false),
+                SearchStep::Confirm(rate) => (rate, true),
+                SearchStep::Found(_) | SearchStep::NothingPasses => unreachable!("the search ended with its last run"),
             };
             trial.parameters.rate_per_s = Some(asked_per_s);
             trial.parameters.duration_us =
@@ -40,8 +40,8 @@ impl Invocation<'_> {
                 let delivered_per_s = gated().filter_map(|delivery| delivery.messages_per_s).fold(sent_per_s, f64::min);
                 searching = curable
                     && matches!(
-                        search.record(Trial { passed, sent_per_s, delivered_per_s }),
-                        Step::Try(_) | Step::Confirm(_)
+                        search.record(StepResult { passed, sent_per_s, delivered_per_s }),
+                        SearchStep::Try(_) | SearchStep::Confirm(_)
                     );
                 if searching { Sequel::Replacement } else { options.sequel }
             };
@@ -50,8 +50,8 @@ impl Invocation<'_> {
                 trial.keep_receivers_of(&report);
                 continue;
             }
-            let found_per_s = if let Step::Found(rate) = search.step() { Some(rate) } else { None };
-            if search.step() == Step::NothingPasses {
+            let found_per_s = if let SearchStep::Found(rate) = search.step() { Some(rate) } else { None };
+            if search.step() == SearchStep::NothingPasses {
                 report.findings.insert(0, rate::none_passes());
             }
             let search = report::RateSearch { max_per_s, found_per_s, steps };

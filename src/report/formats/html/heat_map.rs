@@ -36,7 +36,7 @@ struct Map<'a> {
 }
 
 /// A pair's value, its row and its column.
-type Pair = (u64, usize, usize);
+type MeasuredPair = (u64, usize, usize);
 
 pub fn render(mesh: &Mesh) -> Markup {
     let values = |matrix: &Matrix| matrix.iter().flatten().flatten().map(|&value| value as f64).collect::<Vec<_>>();
@@ -85,7 +85,7 @@ fn blocks(length: usize) -> Vec<Range<usize>> {
     (0..length).step_by(size).map(|start| start..length.min(start + size)).collect()
 }
 
-fn pairs(matrix: &Matrix, rows: Range<usize>, columns: Range<usize>) -> impl Iterator<Item = Pair> {
+fn pairs(matrix: &Matrix, rows: Range<usize>, columns: Range<usize>) -> impl Iterator<Item = MeasuredPair> {
     rows.flat_map(move |row| {
         columns.clone().filter_map(move |column| Some((figures::cell(matrix, row, column)?, row, column)))
     })
@@ -106,7 +106,7 @@ impl Map<'_> {
             };
             Some((row, columns.clone().find(is_gap)?))
         });
-        let badness = |pair: &Pair| pair.0 as f64 * self.worse;
+        let badness = |pair: &MeasuredPair| pair.0 as f64 * self.worse;
         let worst = pairs(self.matrix, rows.clone(), columns.clone()).max_by(|a, b| badness(a).total_cmp(&badness(b)));
         match (worst.filter(|worst| unmeasured.is_none() || self.level(worst.0) > 0), unmeasured) {
             (Some((value, row, column)), _) => {

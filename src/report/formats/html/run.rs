@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     model::{
-        congestion::{Outcome, Snapshot},
+        congestion::{ReadStatus, Snapshot},
         printable,
     },
     report::{
@@ -190,8 +190,8 @@ fn distributions(settle: &Settle) -> Markup {
 
 fn congestion(report: &Report) -> Markup {
     let deltas = tables::congestion(report);
-    let read = |outcome: fn(&Snapshot) -> Outcome| {
-        report.congestion.iter().filter(|entry| outcome(&entry.snapshot) == Outcome::Read).count()
+    let read = |outcome: fn(&Snapshot) -> ReadStatus| {
+        report.congestion.iter().filter(|entry| outcome(&entry.snapshot) == ReadStatus::Read).count()
     };
     html! {
         @if !report.congestion.is_empty() {

@@ -12,7 +12,7 @@ use crate::{
         Report, Verdict,
         formats::{
             figures::{self, Metric, Subject},
-            setup::Setup,
+            setup::RunSetup,
         },
         units,
     },
@@ -24,11 +24,11 @@ const MAX_SETUPS: usize = 16;
 type Points = BTreeMap<Metric, BTreeMap<Subject, Vec<(f64, f64)>>>;
 
 pub fn render(reports: &[Report]) -> Markup {
-    let mut setups = BTreeMap::<Setup, Vec<(usize, &Report)>>::new();
+    let mut setups = BTreeMap::<RunSetup, Vec<(usize, &Report)>>::new();
     for (number, report) in (1..).zip(reports).filter(|(_, report)| report.verdict <= Verdict::Fail) {
-        setups.entry(Setup::of(report)).or_default().push((number, report));
+        setups.entry(RunSetup::of(report)).or_default().push((number, report));
     }
-    let titles = Setup::titles(setups.keys());
+    let titles = RunSetup::titles(setups.keys());
     let mut repeated: Vec<_> = setups.iter().filter(|(_, runs)| runs.len() > 1).collect();
     repeated.sort_by_key(|(_, runs)| runs[0].0);
     html! {
@@ -77,7 +77,7 @@ fn over_runs(runs: &[(usize, &Report)]) -> Markup {
 }
 
 /// Drawn when the setups differ in size alone.
-fn by_size(setups: &BTreeMap<Setup, Vec<(usize, &Report)>>) -> Markup {
+fn by_size(setups: &BTreeMap<RunSetup, Vec<(usize, &Report)>>) -> Markup {
     let Some(first) = setups.keys().next() else { return html! {} };
     if setups.len() < 2 || !setups.keys().all(|setup| setup.differs_only_in_size(first)) {
         return html! {};
