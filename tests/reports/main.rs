@@ -1,6 +1,7 @@
 //! `compare` and `report` on saved runs. tests/fixtures/v1 holds real reports from the labs, which stay as they are.
 
 mod compare;
+mod findings;
 mod formats;
 #[path = "../support/probe.rs"]
 mod probe;
