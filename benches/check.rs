@@ -33,7 +33,7 @@ fn main() {
             slot[..DATA_HEADER_BYTES].copy_from_slice(&stamp.header(sequence));
         }
         let check = median_ns(|| {
-            let mut tally = Tally::new(session, 1);
+            let mut tally = Tally::new(session, None, 1);
             for batch in ring.chunks(STRIDE * BATCH) {
                 tally.take(Duration::ZERO, 1, batch.chunks(STRIDE).map(|slot| (&slot[..size], from)), drop);
             }

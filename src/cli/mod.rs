@@ -12,6 +12,7 @@ pub mod mckey;
 pub mod mesh;
 pub mod recv;
 pub mod report;
+mod run;
 pub mod send;
 pub mod settle;
 pub mod values;
@@ -19,8 +20,6 @@ pub mod values;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-
-use crate::commands;
 
 const EXAMPLES: &str = "Examples:
   mcast-probe recv     on one host
@@ -63,10 +62,10 @@ impl Command {
     /// An `Err` means wrong usage or an unusable file; every other outcome is an exit code.
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Recv(args) => commands::recv::run(&args),
-            Self::Send(args) => commands::send::run(&args),
-            Self::Settle(args) => commands::settle::run(&args),
-            Self::Mesh(args) => commands::mesh::run(&args),
+            Self::Recv(args) => args.run(),
+            Self::Send(args) => args.run(),
+            Self::Settle(args) => args.run(),
+            Self::Mesh(args) => args.run(),
             Self::Doctor(args) => args.run(),
             Self::Cc(args) => args.run(),
             Self::Compare(args) => args.run(),

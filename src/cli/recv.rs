@@ -1,13 +1,16 @@
 //! The flags of `recv`.
 
-use std::time::Duration;
+use std::{process::ExitCode, time::Duration};
 
 use clap::{Args, value_parser};
 
 use super::{
-    common::{FabricArgs, GroupArgs, OutputArgs, SpreadArgs},
+    common::{self, FabricArgs, GroupArgs, OutputArgs, SpreadArgs},
     values,
 };
+use crate::{commands::measure, session::recv::Options};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 const EXAMPLES: &str = "Examples:
   mcast-probe recv                             serve one `mcast-probe send`, then exit
@@ -43,4 +46,17 @@ pub struct RecvArgs {
     pub output: OutputArgs,
     #[command(flatten)]
     pub fabric: FabricArgs,
+}
+
+impl RecvArgs {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let setup = common::setup(&self.group, &self.spread, &self.fabric, self.interval)?;
+        let options = Options {
+            senders: (!self.keep).then_some(self.senders),
+            timeout: self.timeout.or((!self.keep).then_some(DEFAULT_TIMEOUT)),
+            quiet_time: self.quiet_time,
+            queue_depth: self.queue_depth.map(|depth| depth as usize),
+        };
+        measure::recv(setup, options, &self.output.open()?)
+    }
 }

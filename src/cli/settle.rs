@@ -1,16 +1,24 @@
 //! The flags of `settle`.
 
-use std::time::Duration;
+use std::{process::ExitCode, time::Duration};
 
+use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
 
 use super::{
-    common::{GroupArgs, OutputArgs},
+    common::{self, FabricArgs, GroupArgs, OutputArgs, SpreadArgs},
     keys::KeyArgs,
-    send::PeerArgs,
+    run::{PathArgs, PeerArgs},
     values,
 };
-use crate::model::JoinOrder;
+use crate::{
+    commands::measure,
+    fabric::congestion::Scope,
+    model::{Gates, GroupName, JoinOrder},
+    protocol::{MAX_GROUPS, leader::trials::TrialPlan},
+    report::micros,
+    session::settle::Options,
+};
 
 const EXAMPLES: &str = "Examples:
   mcast-probe settle                                  20 trials, a second apart, against one `mcast-probe recv`
@@ -38,6 +46,9 @@ pub struct SettleArgs {
     /// How many groups the range has
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=65_536))]
     pub group_count: u32,
+    /// Join this many consecutive groups of the range in each trial
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MAX_GROUPS.into()))]
+    pub groups: u16,
     /// Do not read the switches' tables
     #[arg(long)]
     pub no_switches: bool,
@@ -50,9 +61,33 @@ pub struct SettleArgs {
     #[command(flatten)]
     pub group: GroupArgs,
     #[command(flatten)]
+    pub path: PathArgs,
+    #[command(flatten)]
     pub peers: PeerArgs,
     #[command(flatten)]
     pub output: OutputArgs,
     #[command(flatten)]
     pub keys: KeyArgs,
+}
+
+impl SettleArgs {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let fabric = FabricArgs { snapshot: Scope::None, keys: self.keys, ..FabricArgs::default() };
+        let setup = common::setup(&self.group, &SpreadArgs::default(), &fabric, None)?;
+        let (first, count, meeting) = (GroupName::Address(self.first_group), self.group_count, setup.groups[0]);
+        let range: Option<Vec<_>> =
+            (0..count).map(|step| first.offset(step).filter(|_| !first.is_wildcard())).collect();
+        let range = range.with_context(|| format!("there are no {count} consecutive groups from {first}"))?;
+        ensure!(
+            !range.contains(&meeting),
+            "the trials' range holds {meeting}, where the peers meet; move it with --first-group"
+        );
+        ensure!(u32::from(self.groups) <= count, "--groups is at most --group-count, {count}");
+        let gates = Gates { max_ready_us: self.max_ready.map(micros), ..Gates::default() };
+        let mut run = self.peers.options(&self.path, gates)?;
+        run.parameters.send_only = self.send_only;
+        let Self { trials, order, groups, gap, trial_timeout: timeout, .. } = self;
+        let plan = TrialPlan { trials, order, groups, gap, timeout };
+        measure::settle(setup, &Options { plan, range, watch_switches: !self.no_switches, run }, &self.output.open()?)
+    }
 }

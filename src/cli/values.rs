@@ -11,9 +11,8 @@ use nix::sched::CpuSet;
 use crate::{
     model::{Gid, LossLimit, PortSpace, Ready, parse_list},
     protocol::{
-        mesh::MAX_RANKS,
-        message::MAX_WAIT,
-        wire::{DATA_HEADER_BYTES, MAX_MESSAGE_BYTES, MAX_SEQUENCE},
+        MAX_RANKS, MAX_SEQUENCE, MAX_WAIT,
+        wire::{DATA_HEADER_BYTES, MAX_MESSAGE_BYTES},
     },
 };
 

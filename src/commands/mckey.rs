@@ -11,7 +11,6 @@ use crate::{
     model::printable,
     session::{
         self, Stop,
-        interrupt::Interrupt,
         mckey::{Console, Options},
     },
 };
@@ -55,7 +54,7 @@ pub fn run(options: &Options, operands: &[String]) -> anyhow::Result<ExitCode> {
     streams.line(if options.send { "mckey: starting client" } else { "mckey: starting server" });
     streams.line("mckey: joining");
     let (outcome, signal) = session::block_on(async {
-        let mut interrupt = Interrupt::listen()?;
+        let mut interrupt = super::signals::listen()?;
         io::Result::Ok((session::mckey::run(options, &mut interrupt, &streams).await, interrupt.signal()))
     })??;
     let status = match outcome {

@@ -5,7 +5,6 @@ use std::{
     collections::BTreeMap,
     io::{self, IsTerminal, Write},
     path::Path,
-    process::ExitCode,
     time::Duration,
 };
 
@@ -17,8 +16,8 @@ use super::report_file::ReportFile;
 use crate::{
     datapath::now,
     model::printable,
-    report::{Interval, Report, Role, Verdict, summary},
-    session::{Draft, Observer, Stop, conclude, interrupt::Interrupt},
+    report::{Interval, Report, Verdict},
+    session::{Observer, interrupt::Interrupt},
 };
 
 /// A run that is over by then shows no progress at all.
@@ -28,6 +27,8 @@ const PROGRESS_GAP: Duration = Duration::from_millis(150);
 pub struct Output {
     json: bool,
     pub labels: BTreeMap<String, String>,
+    /// A rank other than 0 prints only its own errors, on standard error.
+    pub quiet_rank: Option<u16>,
     file: RefCell<Option<ReportFile>>,
     /// `None` unless standard error is a terminal.
     spinner: Option<ProgressBar>,
@@ -41,6 +42,7 @@ impl Output {
         Ok(Self {
             json,
             labels,
+            quiet_rank: None,
             file: RefCell::new(file.map(ReportFile::prepare).transpose()?),
             spinner: io::stderr().is_terminal().then(|| ProgressBar::new_spinner().with_style(style())),
             progress_at: Cell::new(now() + FIRST_PROGRESS),
@@ -62,24 +64,17 @@ impl Output {
         saved.and(self.print(&if self.json { line } else { summarise() }))
     }
 
-    pub fn publish_run(&self, report: &mut Report, summarise: impl FnOnce(&Report) -> String) -> anyhow::Result<()> {
-        report.labels = self.labels.clone();
-        self.publish(report, report.verdict, || summarise(report))
+    pub fn publish_run(&self, report: Report, summarise: impl FnOnce(&Report) -> String) -> anyhow::Result<()> {
+        let report = Report { labels: self.labels.clone(), ..report };
+        let Some(rank) = self.quiet_rank else { return self.publish(&report, report.verdict, || summarise(&report)) };
+        self.record(report.verdict);
+        if let Some(finding) = report.errors().next() {
+            self.note(&format!("rank {rank}: {}. {}", finding.message, finding.advice));
+        }
+        Ok(())
     }
 
-    /// The report of a command that could not even open its port.
-    pub fn publish_failure(&self, role: Role, stop: Stop) -> anyhow::Result<()> {
-        let mut report = Draft::new(role);
-        conclude(&mut report, Err(stop))?;
-        self.publish_run(&mut report, summary::full)
-    }
-
-    /// Text that belongs to the summary and not to any one report.
-    pub fn print_summary(&self, text: &str) -> anyhow::Result<()> {
-        if self.json { Ok(()) } else { self.print(text) }
-    }
-
-    pub fn record(&self, verdict: Verdict) {
+    fn record(&self, verdict: Verdict) {
         self.worst.set(self.worst.get().max(verdict));
     }
 
@@ -88,10 +83,6 @@ impl Output {
     }
 
     /// `cut_short` is whether a signal, if one came, ended work that no report shows as interrupted.
-    pub fn exit_code(&self, interrupt: &Interrupt, cut_short: bool) -> ExitCode {
-        self.exit_status(interrupt, cut_short).into()
-    }
-
     pub fn exit_status(&self, interrupt: &Interrupt, cut_short: bool) -> u8 {
         let signal = interrupt.signal().filter(|_| cut_short || self.worst() == Verdict::Interrupted);
         match (signal, self.worst()) {

@@ -11,8 +11,9 @@ use crate::{
     measure::{latency::Sampler, pacer::Pacer},
     model::Parameters,
     protocol::{
+        MAX_SEQUENCE,
         message::{Message, Total},
-        wire::{self, Control, DATA_HEADER_BYTES, MAX_SEQUENCE, Number, Packet, RunId, Stamp},
+        wire::{self, Control, DATA_HEADER_BYTES, Number, Packet, RunId, Stamp},
     },
     rdma::{self, CHAIN, Destination, RecvRing, SendRing},
 };
@@ -252,11 +253,11 @@ fn take_echoes(run: RunId, sampler: &mut Option<Sampler>, ring: &mut RecvRing) -
     let datagrams = ring.poll()?;
     let time = if datagrams.is_empty() { Duration::ZERO } else { now() };
     for datagram in datagrams {
-        if let Packet::Control(Control { run: echoed, message: Message::Echo { receiver, tag, sequence }, .. }) =
+        if let Packet::Control(Control { run: echoed, message: Message::Echo { member, tag, sequence }, .. }) =
             wire::decode(datagram.payload())
             && echoed == run
         {
-            sampler.echo(time, receiver, tag, sequence);
+            sampler.echo(time, member, tag, sequence);
             any = true;
         }
     }

@@ -182,6 +182,7 @@ catalogue! {
             blasts of 100 ms or more. An error when the failed pairs point at it."
         RanksNotHeard "ranks_not_heard" Error => NotReady "Ranks did not answer in time. The others are measured."
         RanksSilent "ranks_silent" Error "Ranks died. Their cells are null."
+        RanksUnreachable "ranks_unreachable" Error "Ranks answered, but got no unicast from rank 0. Their cells are null."
         RanksSharePorts "ranks_share_ports" Warning
             "Some pairs never left their port. An error when all ranks are on one port, unless `--allow-local`."
         RankConflict "rank_conflict" Error => Error "Two processes claim one rank"

@@ -96,24 +96,30 @@ mod tests {
     use super::*;
     use crate::{
         measure::ledger::Counts,
-        model::{LossLimit, Standing},
+        model::{LossLimit, Port, Standing},
         protocol::{
-            account::{ReadyBounds, StreamAccount},
-            message::{Total, Totals},
-            simulation::port,
+            account::{Account, StreamAccount},
+            message::{ReadyBounds, Total, Totals},
         },
     };
 
     /// 1,000 messages in a second, ready after 5 ms.
     fn errors(lost: &[u64], standing: Standing, gates: Gates) -> Vec<Code> {
         let totals = Totals(vec![Total { messages: 1000, span: Duration::from_secs(1) }]);
+        let whole = Account { lanes: vec![Default::default()], ..Account::default() };
         let delivery = |&lost: &u64| {
             let account = StreamAccount {
                 counts: Counts { received: 1000 - lost, lost, ..Counts::default() },
                 ready: Some(ReadyBounds { min: Duration::ZERO, max: Duration::from_millis(5) }),
                 ..StreamAccount::default()
             };
-            Delivery::new((&port(0), &port(1)), standing, &Default::default(), Some(&totals), &account)
+            Delivery::new(
+                (&Port::example(0), &Port::example(1)),
+                standing,
+                &Default::default(),
+                Some(&totals),
+                (&whole, &account),
+            )
         };
         let findings = judge(&lost.iter().map(delivery).collect::<Vec<_>>(), &gates);
         findings.into_iter().filter(Finding::is_error).map(|finding| finding.code).collect()

@@ -30,7 +30,7 @@ pub fn rank_conflict(rank: u16) -> Finding {
 }
 
 pub fn ranks_disagree(rank: u16, port: &Port) -> Finding {
-    let advice = "Give every rank the same --ranks, --senders, --all-at-once, --count, --size and --rate.";
+    let advice = "Give every rank the same --ranks, --senders, --all-at-once, and the same flags for the blast.";
     Code::RanksDisagree.finding(format!("rank {rank} ({port}) was started with other flags than rank 0"), advice)
 }
 
@@ -49,6 +49,12 @@ pub fn ranks_silent(hosts: &[String]) -> Option<Finding> {
     let message = format!("{} gave no account: {}", plural(hosts.len() as u64, "rank"), names(hosts));
     let advice = "Each was killed, met an error or lost its link. Read the launcher's messages.";
     (!hosts.is_empty()).then(|| Code::RanksSilent.finding(message, advice))
+}
+
+pub fn ranks_unreachable(hosts: &[String]) -> Option<Finding> {
+    let message = format!("{} answered, but unicast from rank 0 does not get there", names(hosts));
+    let advice = "Look for a filter or a missing route on the way from rank 0's host, such as one for UDP port 4791.";
+    (!hosts.is_empty()).then(|| Code::RanksUnreachable.finding(message, advice))
 }
 
 /// For the ranks that were heard, and their distinct physical ports.

@@ -160,13 +160,13 @@ impl Suspect {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{protocol::simulation::port, report::mesh::Rank};
+    use crate::{model::Port, report::mesh::Rank};
 
     /// Sixteen ranks on four leaves, with these faults, and a link of rank 9 that runs at `rate`.
     fn suspects(is_faulty: impl Fn(u32, u32) -> bool, rate: u64) -> Vec<Suspect> {
         let rank = |rank: u32| Rank {
             rank,
-            port: Some(port(rank as usize)),
+            port: Some(Port::example(rank as u8)),
             link_rate_bits_per_s: Some(if rank == 9 { rate } else { 100 }),
             leaf_lid: Some(Lid(rank as u16 / 4)),
         };
@@ -178,6 +178,7 @@ mod tests {
             ranks: (0..16).map(rank).collect(),
             senders: (0..16).collect(),
             never_heard: Vec::new(),
+            expected: Vec::new(),
             lost: matrix(&|_| 0),
             join_to_ready_us: matrix(&|_| 1),
             probe_gap_us: 1,

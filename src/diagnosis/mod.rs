@@ -2,14 +2,19 @@
 //!
 //! A new finding gets a line in the catalogue, and a function in the file of its subject.
 
+pub mod accounts;
 pub mod assess;
 mod catalogue;
 pub mod doctor;
+mod draft;
 pub mod evidence;
 mod finding;
+pub mod following;
 pub mod gates;
 pub mod host;
 pub mod join;
+pub mod leading;
+mod matrices;
 pub mod mckey;
 pub mod mesh;
 pub mod mesh_faults;
@@ -23,6 +28,7 @@ pub mod tree;
 mod verdict;
 
 pub use catalogue::{Code, Section};
+pub use draft::Draft;
 pub use finding::Finding;
 pub use required::Required;
 pub use verdict::{conclude, interrupted};

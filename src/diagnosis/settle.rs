@@ -67,8 +67,8 @@ pub fn receiver_refused(receiver: &Port, reason: &str) -> Finding {
     Code::JoinRefused.finding(message, "Run `mcast-probe doctor` on that host.")
 }
 
-pub fn receiver_gone(receiver: Option<&Port>) -> Finding {
-    let message = receiver.map_or("a receiver".into(), Port::to_string) + " left or fell silent during the trials";
+pub fn receiver_gone(receiver: &Port) -> Finding {
+    let message = format!("{receiver} left or fell silent during the trials");
     Code::ReceiverGone.finding(message, "Read its own report. This one holds the trials that were finished.")
 }
 

@@ -3,9 +3,13 @@
 use std::{collections::HashMap, num::NonZeroU16, time::Duration};
 
 use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+/// Receivers whose echoes are kept.
+const MAX_RECEIVERS: usize = 4096;
 
 /// Round trips in nanoseconds, to within 1%. Anything above an hour counts as an hour.
-pub fn histogram() -> Histogram<u64> {
+fn histogram() -> Histogram<u64> {
     Histogram::new_with_bounds(1, 3_600_000_000_000, 2).expect("the bounds are valid")
 }
 
@@ -18,9 +22,9 @@ struct Sample {
     omitted: u32,
 }
 
-pub struct Echoes {
-    pub round_trips: Histogram<u64>,
-    pub answered: u64,
+struct Echoes {
+    round_trips: Histogram<u64>,
+    answered: u64,
     last: Option<(NonZeroU16, u64)>,
 }
 
@@ -29,19 +33,20 @@ pub struct Sampler {
     interval: Duration,
     next_due: Duration,
     samples: Box<[Sample]>,
-    pub sent: u64,
-    pub receivers: HashMap<u64, Echoes>,
+    sent: u64,
+    expected_receivers: usize,
+    receivers: HashMap<u64, Echoes>,
 }
 
 impl Sampler {
-    pub fn new(interval: Duration, receivers: impl Iterator<Item = u64>) -> Self {
-        let echoes = || Echoes { round_trips: histogram(), answered: 0, last: None };
+    pub fn new(interval: Duration, expected_receivers: usize) -> Self {
         Self {
             interval,
             next_due: Duration::ZERO,
             samples: vec![Sample::default(); 1 << 16].into(),
             sent: 0,
-            receivers: receivers.map(|receiver| (receiver, echoes())).collect(),
+            expected_receivers,
+            receivers: HashMap::new(),
         }
     }
 
@@ -66,7 +71,14 @@ impl Sampler {
 
     pub fn echo(&mut self, now: Duration, receiver: u64, tag: NonZeroU16, sequence: u64) {
         let sample = self.samples[usize::from(tag.get())];
-        let Some(echoes) = self.receivers.get_mut(&receiver) else { return };
+        if self.receivers.len() >= MAX_RECEIVERS && !self.receivers.contains_key(&receiver) {
+            return;
+        }
+        let echoes = self.receivers.entry(receiver).or_insert_with(|| Echoes {
+            round_trips: histogram(),
+            answered: 0,
+            last: None,
+        });
         if sample.sequence != sequence || echoes.last.replace((tag, sequence)) == Some((tag, sequence)) {
             return;
         }
@@ -78,7 +90,40 @@ impl Sampler {
     }
 
     pub fn all_answered(&self) -> bool {
-        self.receivers.values().all(|echoes| echoes.answered >= self.sent)
+        self.receivers.values().filter(|echoes| echoes.answered >= self.sent).count() >= self.expected_receivers
+    }
+}
+
+/// What the samplers of one source's QPs recorded together, in a form that can be sent to its leader.
+#[derive(Default, Serialize, Deserialize)]
+pub struct EchoRecord {
+    pub samples: u64,
+    /// Each receiver's echoes, and its histogram's values and counts.
+    receivers: HashMap<u64, (u64, Vec<(u64, u64)>)>,
+}
+
+impl EchoRecord {
+    pub fn of<'a>(samplers: impl Iterator<Item = &'a Sampler>) -> Self {
+        let mut record = Self::default();
+        for sampler in samplers {
+            record.samples += sampler.sent;
+            for (&receiver, echoes) in &sampler.receivers {
+                let (answered, buckets) = record.receivers.entry(receiver).or_default();
+                *answered += echoes.answered;
+                buckets.extend(
+                    echoes.round_trips.iter_recorded().map(|step| (step.value_iterated_to(), step.count_at_value())),
+                );
+            }
+        }
+        record
+    }
+
+    /// How many samples a receiver echoed, and their round trips.
+    pub fn from(&self, receiver: u64) -> (u64, Histogram<u64>) {
+        let mut round_trips = histogram();
+        let Some((answered, buckets)) = self.receivers.get(&receiver) else { return (0, round_trips) };
+        buckets.iter().for_each(|&(value, count)| round_trips.saturating_record_n(value, count));
+        (*answered, round_trips)
     }
 }
 
@@ -97,7 +142,7 @@ mod tests {
 
     #[test]
     fn an_unpaced_stall_fills_in_the_samples_that_it_swallowed() {
-        let mut sampler = Sampler::new(ms(10), [7].into_iter());
+        let mut sampler = Sampler::new(ms(10), 1);
         let first = sampler.sample(ms(100), None, 0).unwrap();
         sampler.echo(ms(101), 7, first, 0);
         assert_eq!(sampler.sample(ms(105), None, 1), None);
@@ -110,7 +155,7 @@ mod tests {
 
     #[test]
     fn a_paced_message_is_timed_from_its_schedule() {
-        let mut sampler = Sampler::new(ms(1), [7].into_iter());
+        let mut sampler = Sampler::new(ms(1), 1);
         let late = sampler.sample(ms(150), Some(ms(100)), 0).unwrap();
         sampler.echo(ms(152), 7, late, 0);
         let prompt = sampler.sample(ms(200), Some(ms(200)), 1).unwrap();

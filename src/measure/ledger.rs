@@ -39,6 +39,37 @@ pub struct Counts {
 }
 
 impl Counts {
+    /// Counts what was sent after the highest number seen as lost, and returns how many that is. When nothing
+    /// arrived, all of it is lost at the start.
+    pub fn lose_tail(&mut self, total: u64) -> u64 {
+        let next = self.received + self.lost;
+        if total > next {
+            self.lost_at_end = if next == 0 { 0 } else { total - next };
+            self.lose(next..total);
+        }
+        total.saturating_sub(next)
+    }
+
+    fn lose(&mut self, gap: Range<u64>) {
+        // A large mesh drops the series of most streams, and a part of one would mislead.
+        if self.lost == 0 || !self.lost_by_position.counts().is_empty() {
+            self.lost_by_position.add_range(gap.start, gap.end - 1);
+        }
+        self.lost += gap.end - gap.start;
+        if gap.start == 0 {
+            self.lost_at_start = gap.end;
+        }
+        self.lost_ranges_truncated |= self.lost_ranges.len() >= LISTED_RANGES;
+        if !self.lost_ranges_truncated {
+            self.lost_ranges.push([gap.start, gap.end - 1]);
+        }
+    }
+
+    /// Whether a peer's counts are safe to add to.
+    pub fn is_sane(&self) -> bool {
+        self.received.max(self.lost) < 1 << 60 && self.lost_by_position.is_sane()
+    }
+
     pub fn list_at_most(&mut self, ranges: usize) {
         self.lost_ranges_truncated |= self.lost_ranges.len() > ranges;
         self.lost_ranges.truncate(ranges);
@@ -113,27 +144,14 @@ impl Ledger {
     }
 
     fn write_off_oldest(&mut self) {
-        let Some(gap) = self.gaps.pop_front() else { return };
-        let counts = &mut self.counts;
-        self.horizon = gap.end;
-        counts.lost += gap.end - gap.start;
-        if gap.start == 0 {
-            counts.lost_at_start = gap.end;
-        }
-        counts.lost_by_position.add_range(gap.start, gap.end - 1);
-        if counts.lost_ranges.len() < LISTED_RANGES {
-            counts.lost_ranges.push([gap.start, gap.end - 1]);
-        } else {
-            counts.lost_ranges_truncated = true;
+        if let Some(gap) = self.gaps.pop_front() {
+            self.horizon = gap.end;
+            self.counts.lose(gap);
         }
     }
 
-    /// The final counts, given how many were sent. When nothing arrived, all of it is lost at the start.
-    pub fn close(mut self, total: u64) -> Counts {
-        if total > self.next {
-            self.gaps.push_back(self.next..total);
-            self.counts.lost_at_end = if self.next == 0 { 0 } else { total - self.next };
-        }
+    /// The counts up to the highest number seen.
+    pub fn close(mut self) -> Counts {
         while !self.gaps.is_empty() {
             self.write_off_oldest();
         }
@@ -193,7 +211,9 @@ mod tests {
             for &sequence in &arrivals {
                 ledger.record(sequence);
             }
-            prop_assert_eq!(ledger.close(total), naive(total, &arrivals));
+            let mut counts = ledger.close();
+            counts.lose_tail(total);
+            prop_assert_eq!(counts, naive(total, &arrivals));
         }
     }
 
@@ -206,7 +226,8 @@ mod tests {
         assert_eq!(ledger.gaps.len(), OPEN_GAPS);
         assert_eq!(ledger.record(0), Arrival::TooLate);
         assert_eq!(ledger.record(99_998), Arrival::Reordered);
-        let counts = ledger.close(100_010);
+        let mut counts = ledger.close();
+        counts.lose_tail(100_010);
         assert_eq!((counts.received, counts.lost, counts.too_late), (50_001, 50_009, 1));
         assert_eq!((counts.lost_at_start, counts.lost_at_end), (1, 10));
         assert_eq!((counts.lost_ranges.len(), counts.lost_ranges_truncated), (LISTED_RANGES, true));

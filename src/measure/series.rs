@@ -20,6 +20,10 @@ impl Series {
         &self.counts
     }
 
+    pub(super) fn is_sane(&self) -> bool {
+        self.shift < 56 && self.counts.len() as u64 <= MAX_BUCKETS && self.counts.iter().all(|&count| count < 1 << 56)
+    }
+
     #[inline]
     pub fn add(&mut self, position: u64, count: u64) {
         while position >> self.shift >= MAX_BUCKETS {

@@ -120,3 +120,14 @@ impl fmt::Display for PortSpace {
         })
     }
 }
+
+/// What the SA has said of the ports that it was asked about.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Listing {
+    /// It lists this end's own port.
+    pub own_port: bool,
+    /// It has listed every port, or never will.
+    pub settled: bool,
+    /// It does not list a port, cannot be asked, or does not exist.
+    pub failed: bool,
+}

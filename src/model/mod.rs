@@ -11,7 +11,7 @@ mod port;
 mod status;
 mod text;
 
-pub use group::{Group, GroupName, GroupRecord, PortSpace};
+pub use group::{Group, GroupName, GroupRecord, Listing, PortSpace};
 pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, SecretKey};
 pub use parameters::{Gates, Incident, IncidentKind, JoinOrder, LossLimit, Parameters, Ready, Standing};
 pub use peer::Peer;

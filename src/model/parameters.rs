@@ -147,7 +147,6 @@ pub enum Standing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incident {
     pub kind: IncidentKind,
-    /// Since the first message.
     pub start: Duration,
     /// Until the group was joined again; `None` if it never was.
     pub length: Option<Duration>,

@@ -1,5 +1,7 @@
 //! Where a datagram came from.
 
+use std::net::Ipv6Addr;
+
 use super::{Gid, Lid, Qpn};
 
 /// A queue pair somewhere on the fabric.
@@ -9,4 +11,9 @@ pub struct Peer {
     /// Zero on Ethernet.
     pub lid: Lid,
     pub qpn: Qpn,
+}
+
+impl Peer {
+    /// Stands for another part of this very process.
+    pub const OWN: Self = Self { gid: Gid(Ipv6Addr::UNSPECIFIED), lid: Lid(0), qpn: Qpn(0) };
 }

@@ -28,6 +28,17 @@ pub struct Port {
     pub lid: Option<Lid>,
 }
 
+#[cfg(test)]
+impl Port {
+    /// Host `hN` at 10.0.0.N.
+    pub fn example(host: u8) -> Self {
+        let (address, link_layer) = (std::net::Ipv4Addr::new(10, 0, 0, host), LinkLayer::Ethernet);
+        let (host, device, interface, gid) =
+            (format!("h{host}"), "dev0".into(), "eth0".into(), Gid(address.to_ipv6_mapped()));
+        Self { host, device, port: 1, link_layer, interface, address: address.into(), gid, lid: None }
+    }
+}
+
 impl fmt::Display for Port {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} {}:{}", self.host, self.device, self.port)

@@ -4,89 +4,92 @@ use std::{num::NonZeroU16, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    MAX_GROUPS, MAX_QPS, MAX_STREAMS,
-    mesh::{Cue, RankState},
-    trial::{Order, TrialProbe, TrialState},
-    wire::MAX_SEQUENCE,
-};
-use crate::model::{Gates, Parameters, Port, Standing};
+use super::{MAX_GROUPS, MAX_QPS, MAX_RANKS, MAX_SEQUENCE, MAX_STREAMS, MAX_WAIT};
+use crate::model::{Gates, GroupName, Parameters, Port, Standing};
 
-/// Drawn at random by each receiving process.
-pub type ReceiverId = u64;
-
-/// No wait that a peer asks for is longer.
-pub const MAX_WAIT: Duration = Duration::from_secs(366 * 24 * 3600);
+/// Drawn at random by each following process.
+pub type MemberId = u64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Message {
-    /// Sender to group.
+    /// Source to group.
     Probe(Probe),
-    /// Sender to group, once its queues have drained.
-    Totals(Totals),
-    /// Receiver to sender, on each change and as a heartbeat, until a reply comes.
+    /// Leader to group. By unicast, it also asks a follower that has done the stage to say so again.
+    Cue(Cue),
+    /// Follower to leader: when it has done a stage, and as a heartbeat.
     Status(Status),
     Reply(Reply),
-    /// Sender to receiver: asks for one part of its account.
+    /// Leader to follower: asks for one part of its account.
     Pull {
         offset: u32,
         bytes: u16,
         standing: Standing,
     },
     Part {
-        receiver: ReceiverId,
+        member: MemberId,
         offset: u32,
         bytes: Vec<u8>,
     },
-    /// Sender to receiver, until it says goodbye. A member gets the terms too, which the end may have overtaken.
+    /// Leader to follower, until it says goodbye. A member gets the terms too, which the end may have overtaken.
     End(End, Option<Box<Terms>>),
-    /// Receiver to sender: it has ended the run, or is leaving it.
+    /// Follower to leader: it has ended the run, or is leaving it.
     Bye {
-        receiver: ReceiverId,
+        member: MemberId,
     },
-    /// Receiver to the QP that sent a tagged message.
+    /// Follower to the QP that sent a tagged message.
     Echo {
-        receiver: ReceiverId,
+        member: MemberId,
         tag: NonZeroU16,
         sequence: u64,
     },
-    /// Sender to receiver, in `settle`.
+    /// Leader to follower, in `settle`.
     Order(Order),
-    /// Sender to a trial's group.
+    /// Leader to a trial's group.
     TrialProbe(TrialProbe),
-    /// Receiver to sender, on each change and in answer to each order.
+    /// Follower to leader, on each change and in answer to each order.
     TrialState(TrialState),
-    /// Rank 0 to the ranks of a `mesh`.
-    Cue(Cue),
-    RankState(RankState),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Probe {
-    pub purpose: Purpose,
+    /// The serial of the cue that asked for proof. Such a probe has the data's size; others are small.
+    pub proof: Option<u32>,
     pub stream: u16,
-    pub qps: u16,
-    pub groups: u16,
-    /// The time since the sender's join event.
+    /// The time since the source's join event.
     pub age: Duration,
     /// The age of this stream's probe before; zero for the first.
     pub previous_age: Duration,
-    /// How many receivers may answer, so that they spread their answers.
+    /// How many followers may answer, so that they spread their answers.
     pub crowd: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Purpose {
-    /// Small, to find receivers.
-    Search,
-    /// Of the data's size, for each receiver to confirm.
-    Proof { round: u16 },
-    /// From the control QP during the blast, for receivers that come late.
-    Beacon,
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cue {
+    /// Rises with each stage.
+    pub serial: u32,
+    pub stage: Stage,
+    pub crowd: u16,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// Sources probe, and followers make themselves known.
+    #[default]
+    Gather,
+    /// This many sources probe at the data's size. Done when a follower has heard every stream of each.
+    Prove { sources: u16 },
+    /// Done when a follower has emptied its receive queues.
+    Flush,
+    /// This rank blasts, or with `None` every source.
+    Send { rank: Option<u16> },
+    /// Followers join and leave groups as they are ordered.
+    Trials,
+    /// All sources together have sent this much. Done when a follower has frozen its account.
+    Close(Totals),
 }
 
 /// What each sending QP sent to each group.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals(pub Vec<Total>);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,17 +100,34 @@ pub struct Total {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    pub receiver: ReceiverId,
+    pub member: MemberId,
     pub serial: u32,
-    /// Sent until the sender's terms arrive.
+    /// Sent until the leader's terms arrive.
     pub identity: Option<Box<Identity>>,
-    /// The latest round of proof that came on every stream and QP.
-    pub confirmed: Option<u16>,
-    /// Packets of other programs, if any were heard lately.
-    pub foreign: u64,
-    pub progress: Progress,
+    /// The serial of the latest stage that is done.
+    pub done: u32,
+    pub foreign: Foreign,
+    /// Set in a heartbeat. Only those are answered, which halves what a stage costs.
+    pub progress: Option<Progress>,
+    pub blast: BlastState,
     /// The length of the frozen account.
     pub account_bytes: Option<u32>,
+}
+
+/// What was heard lately of other programs in the group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Foreign {
+    pub packets: u64,
+    /// They have kept coming for a while, as a live feed's do.
+    pub steady: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BlastState {
+    #[default]
+    NotBegun,
+    Running,
+    Ended(Totals),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -118,15 +138,40 @@ pub struct Identity {
     pub mtu_bytes: u16,
     pub qps: u16,
     pub groups: u16,
+    pub queue_depth: u32,
+    pub place: Option<MeshPlace>,
 }
 
-/// Running counts over all of a receiver's streams.
+/// What makes a follower a rank of a mesh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MeshPlace {
+    /// Marks what it sends. It holds the rank, so that no two ranks of a job can draw the same.
+    pub nonce: u32,
+    /// A hash of the flags that all ranks must share.
+    pub flags: u64,
+}
+
+impl MeshPlace {
+    pub fn new(rank: u16, flags: u64, random: u32) -> Self {
+        Self { nonce: random / u32::from(MAX_RANKS) * u32::from(MAX_RANKS) + u32::from(rank), flags }
+    }
+
+    pub fn rank(self) -> u16 {
+        Self::rank_of(self.nonce)
+    }
+
+    pub fn rank_of(nonce: u32) -> u16 {
+        (nonce % u32::from(MAX_RANKS)) as u16
+    }
+}
+
+/// Running counts over all of a follower's streams.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
     pub received: u64,
     /// Skipped so far. Loss at the end shows only once something later arrives.
     pub missing: u64,
-    /// The receiver's clock when it counted.
+    /// The follower's clock when it counted.
     pub at: Duration,
 }
 
@@ -136,32 +181,38 @@ pub struct Reply {
     pub standing: Standing,
     /// In answer to an identity.
     pub terms: Option<Box<Terms>>,
-    /// Once the blast is over, in case the group no longer delivers.
-    pub totals: Option<Totals>,
+    /// In case the group does not deliver.
+    pub cue: Cue,
 }
 
-/// What a receiver needs to know of a run.
+/// What a follower needs to know of a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
-    pub sender: Port,
+    pub leader: Port,
+    pub work: Work,
     /// Shared by all runs of one `send`.
     pub invocation: u32,
     /// What is planned, in case the end is lost.
-    pub sequel: Sequel,
-    /// How long the sender may take to start its next run.
+    pub next_run: NextRun,
+    /// How long the leader may take to write its report and start its next run.
     pub patience: Duration,
-    /// How long either end may be silent during the blast.
+    /// How long either end may be silent during the work.
     pub max_silence: Duration,
     pub heartbeat: Duration,
     pub parameters: Parameters,
     pub gates: Gates,
     pub snapshot: SnapshotWish,
-    /// Trials take the place of the blast.
-    pub settling: bool,
 }
 
-/// What the sender wants of a receiver's snapshot, beyond the receiver's own flags.
+/// What a run does once its group is ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Work {
+    Blasts,
+    Trials,
+}
+
+/// What the leader wants of a follower's snapshot, beyond the follower's own flags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SnapshotWish {
     pub port: bool,
     pub switch: bool,
@@ -171,12 +222,14 @@ pub struct SnapshotWish {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct End {
     pub ending: Ending,
-    pub sequel: Sequel,
+    pub next_run: NextRun,
+    /// The ranks of a mesh exit with rank 0's status.
+    pub exit_status: u8,
 }
 
 /// What follows a run in the same invocation of `send`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Sequel {
+pub enum NextRun {
     None,
     Another,
     /// Another that takes this one's place, as in a rate search.
@@ -189,8 +242,73 @@ pub enum Ending {
     NotReady,
     GroupInUse,
     Interrupted,
-    /// The sender met an error of its own.
+    /// The leader met an error of its own.
     Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    pub trial: u32,
+    pub kind: OrderKind,
+    pub first_group: GroupName,
+    /// Consecutive ones.
+    pub groups: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum OrderKind {
+    Join,
+    /// Leave, but stay attached, to hear what the switches still forward.
+    Leave,
+    Detach,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrialProbe {
+    pub trial: u32,
+    pub group: u16,
+    /// Counts each group's probes.
+    pub sequence: u32,
+    /// As in a run's probes.
+    pub age: Duration,
+    pub previous_age: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrialState {
+    pub member: MemberId,
+    pub trial: u32,
+    pub obeyed: OrderKind,
+    pub serial: u32,
+    /// `None` until the join is answered; an error holds the reason.
+    pub join: Option<Result<TrialJoin, String>>,
+    /// `None` until a probe has come on every group.
+    pub delivery: Option<TrialDelivery>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrialJoin {
+    pub took: Duration,
+    pub ago: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrialDelivery {
+    /// The leader's ages at the first probe heard, and at the one before, in the slowest group.
+    pub first: ReadyBounds,
+    /// The leader's age at this end's join; zero if that came first.
+    pub joined: Duration,
+    /// Probes missing between the first and the last.
+    pub missed: u32,
+    /// From the leave to the last probe, and from the later of the two until now.
+    pub after_leave: Option<(Duration, Duration)>,
+}
+
+/// Join-to-ready lies between the two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReadyBounds {
+    pub min: Duration,
+    pub max: Duration,
 }
 
 fn is_valid_shape(qps: u16, groups: u16) -> bool {
@@ -200,18 +318,28 @@ fn is_valid_shape(qps: u16, groups: u16) -> bool {
 }
 
 impl Totals {
-    fn is_within_limits(&self) -> bool {
-        self.0.len() <= MAX_QPS.into() && self.0.iter().all(|total| total.messages <= MAX_SEQUENCE)
+    pub fn is_within_limits(&self) -> bool {
+        self.0.len() <= MAX_QPS.into()
+            && self.0.iter().all(|total| total.messages <= MAX_SEQUENCE && total.span <= 2 * MAX_WAIT)
     }
 
     pub fn of_stream(&self, stream: usize) -> Option<Total> {
         self.0.get(stream.checked_rem(self.0.len())?).copied()
     }
+
+    /// To each group.
+    pub fn messages(&self) -> u64 {
+        self.0.iter().map(|total| total.messages).sum()
+    }
+
+    pub fn span(&self) -> Duration {
+        self.0.iter().map(|total| total.span).max().unwrap_or_default()
+    }
 }
 
-impl Identity {
+impl Cue {
     fn is_within_limits(&self) -> bool {
-        is_valid_shape(self.qps, 1) && self.mtu_bytes >= 256
+        if let Stage::Close(totals) = &self.stage { totals.is_within_limits() } else { true }
     }
 }
 
@@ -222,37 +350,41 @@ impl Terms {
     }
 }
 
-impl Message {
-    /// The answer to a `Pull`, unless that reaches past the account's end.
-    pub fn part_of(account: &[u8], receiver: ReceiverId, offset: u32, bytes: u16) -> Option<Self> {
-        let part = account.get(offset as usize..)?.get(..bytes.into())?;
-        Some(Self::Part { receiver, offset, bytes: part.to_vec() })
+impl Order {
+    /// `None` when they run past the last multicast address.
+    pub fn group_names(&self) -> Option<Vec<GroupName>> {
+        (0..self.groups).map(|step| self.first_group.offset(step.into())).collect()
     }
+}
 
+impl Message {
     /// Whether every number is one that this program could have sent, so that later arithmetic is safe.
     pub fn is_within_limits(&self) -> bool {
+        let are_ages = |previous_age, age| previous_age <= age && age <= MAX_WAIT;
         match self {
-            Self::Probe(probe) => {
-                is_valid_shape(probe.qps, probe.groups)
-                    && probe.stream < probe.qps * probe.groups
-                    && probe.previous_age <= probe.age
-                    && probe.age <= MAX_WAIT
-            }
-            Self::Totals(totals) => totals.is_within_limits(),
-            Self::Status(status) => status.identity.as_deref().is_none_or(Identity::is_within_limits),
-            Self::RankState(state) => {
-                state.application.as_ref().is_none_or(|application| application.identity.is_within_limits())
-                    && state.total.is_none_or(|total| total.messages <= MAX_SEQUENCE && total.span <= MAX_WAIT)
+            Self::Probe(probe) => usize::from(probe.stream) < MAX_STREAMS && are_ages(probe.previous_age, probe.age),
+            Self::Cue(cue) => cue.is_within_limits(),
+            Self::Status(status) => {
+                status
+                    .identity
+                    .as_ref()
+                    .is_none_or(|identity| is_valid_shape(identity.qps, 1) && identity.mtu_bytes >= 256)
+                    && !matches!(&status.blast, BlastState::Ended(totals) if !totals.is_within_limits())
             }
             Self::Reply(reply) => {
-                reply.totals.as_ref().is_none_or(Totals::is_within_limits)
-                    && reply.terms.as_deref().is_none_or(Terms::is_within_limits)
+                reply.cue.is_within_limits() && reply.terms.as_deref().is_none_or(Terms::is_within_limits)
             }
             Self::End(_, terms) => terms.as_deref().is_none_or(Terms::is_within_limits),
-            Self::Order(order) => order.group.is_multicast(),
-            Self::TrialProbe(probe) => probe.previous_age <= probe.age && probe.age <= MAX_WAIT,
-            Self::TrialState(state) => state.is_within_limits(),
-            Self::Pull { .. } | Self::Part { .. } | Self::Bye { .. } | Self::Echo { .. } | Self::Cue(_) => true,
+            Self::Order(order) => {
+                order.first_group.is_multicast() && is_valid_shape(1, order.groups) && order.group_names().is_some()
+            }
+            Self::TrialProbe(probe) => are_ages(probe.previous_age, probe.age),
+            Self::TrialState(state) => {
+                let join = state.join.iter().flatten().flat_map(|join| [join.took, join.ago]);
+                let heard = state.delivery.iter().flat_map(|heard| [heard.first.min, heard.first.max, heard.joined]);
+                join.chain(heard).all(|time| time <= MAX_WAIT)
+            }
+            Self::Pull { .. } | Self::Part { .. } | Self::Bye { .. } | Self::Echo { .. } => true,
         }
     }
 }

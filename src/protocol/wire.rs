@@ -8,16 +8,15 @@ use std::num::NonZeroU16;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::message::Message;
+use super::{MAX_SEQUENCE, message::Message};
 use crate::model::Qpn;
 
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 pub const DATA_HEADER_BYTES: usize = 32;
 /// The largest MTU that InfiniBand and RoCE define.
 pub const MAX_MESSAGE_BYTES: usize = 4096;
 /// Control packets stay within the smallest MTU in common use, RoCE's over 1500-byte Ethernet.
 pub const CONTROL_BYTES: usize = 1024;
-pub const MAX_SEQUENCE: u64 = (1 << 48) - 1;
 
 const MAGIC: [u8; 4] = *b"MCPR";
 const KIND_DATA: u8 = 0;
@@ -246,7 +245,7 @@ mod tests {
     #[test]
     fn a_data_header_has_its_documented_layout() {
         let header = Stamp::new(RUN, 0x0a09, 100).header(echo_word(0x0b, NonZeroU16::MIN));
-        assert_eq!(header[..24], *b"MCPR\x01\x00\x09\x0a\x01\x02\x03\x04\x05\x06\x07\x08\x0b\0\0\0\0\0\x01\0");
+        assert_eq!(header[..24], *b"MCPR\x02\x00\x09\x0a\x01\x02\x03\x04\x05\x06\x07\x08\x0b\0\0\0\0\0\x01\0");
     }
 
     #[test]
@@ -266,7 +265,7 @@ mod tests {
 
     #[test]
     fn control_packets_are_padded_and_checked_to_the_end() {
-        let control = Control { run: RUN, reply_to: Qpn(17), message: Message::Bye { receiver: 9 } };
+        let control = Control { run: RUN, reply_to: Qpn(17), message: Message::Bye { member: 9 } };
         let mut packet = Vec::new();
         control.encode(4096, &mut packet);
         assert_eq!((packet.len(), decode(&packet)), (4096, Packet::Control(control)));

@@ -10,7 +10,6 @@ mod memory;
 mod queue_pair;
 mod recv_ring;
 mod send_ring;
-mod wakeup;
 
 use std::{ffi::c_int, ptr::NonNull};
 
@@ -22,7 +21,6 @@ use nix::errno::Errno;
 pub use queue_pair::{Attachment, QueuePair, Shape};
 pub use recv_ring::{CountingRing, Datagram, RecvRing};
 pub use send_ring::{CHAIN, SendRing};
-pub use wakeup::{Wakeup, wakeup};
 
 /// Every UD receive starts with this much routing header (ibv_post_recv(3)).
 pub const GRH_BYTES: usize = 40;

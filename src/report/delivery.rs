@@ -9,7 +9,10 @@ use super::{micros, per_second};
 use crate::{
     measure::series::Series,
     model::{Parameters, Port, Standing},
-    protocol::{account::StreamAccount, message::Totals},
+    protocol::{
+        account::{Account, StreamAccount},
+        message::Totals,
+    },
 };
 
 /// The whole blast, over all QPs and groups.
@@ -24,9 +27,8 @@ pub struct Sent {
 }
 
 impl Sent {
-    pub fn new(parameters: &Parameters, totals: &Totals, span: Duration) -> Self {
-        let messages =
-            totals.0.iter().map(|total| total.messages).sum::<u64>().saturating_mul(parameters.groups.into());
+    pub fn new(parameters: &Parameters, to_each_group: u64, span: Duration) -> Self {
+        let messages = to_each_group.saturating_mul(parameters.groups.into());
         let messages_per_s = per_second(messages, span);
         Self {
             messages,
@@ -106,9 +108,9 @@ impl Delivery {
         standing: Standing,
         parameters: &Parameters,
         totals: Option<&Totals>,
-        account: &StreamAccount,
+        (whole, account): (&Account, &StreamAccount),
     ) -> Self {
-        let counts = &account.counts;
+        let (counts, lane) = (&account.counts, whole.lanes[usize::from(account.lane)]);
         let total = totals.and_then(|totals| totals.of_stream(account.stream.into()));
         // A receiver that wakes late empties its queue faster than anything arrived.
         let messages_per_s = total.and_then(|total| per_second(counts.received, total.span.max(account.span)));
@@ -133,12 +135,12 @@ impl Delivery {
             reordered: counts.reordered,
             too_late: counts.too_late,
             corrupted: account.corrupted,
-            foreign: account.foreign,
+            foreign: lane.foreign,
             messages_per_s,
             payload_bits_per_s: payload_bits_per_s(messages_per_s, parameters),
             received_by_us: (&account.arrivals).into(),
-            queue_depth: account.queue_depth,
-            queue_low_water: account.queue_low_water,
+            queue_depth: lane.queue_depth,
+            queue_low_water: lane.queue_depth.saturating_sub(account.peak_backlog),
         }
     }
 

@@ -10,6 +10,9 @@ use crate::model::Port;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Latency {
     pub receiver: Port,
+    /// Set in a mesh. Otherwise it is the report's own port.
+    #[serde(default)]
+    pub sender: Option<Port>,
     /// Both ends of a round trip are read from this clock, on the sender.
     pub clock: String,
     pub samples: u64,
@@ -26,10 +29,15 @@ pub struct Latency {
 }
 
 impl Latency {
+    pub fn name(&self) -> String {
+        self.sender.as_ref().map_or(String::new(), |sender| format!("{} → ", sender.host)) + &self.receiver.to_string()
+    }
+
     pub fn new(receiver: Port, samples: u64, answered: u64, round_trips_ns: &Histogram<u64>) -> Self {
         let at = |quantile| (answered > 0).then(|| round_trips_ns.value_at_quantile(quantile) as f64 / 1000.0);
         Self {
             receiver,
+            sender: None,
             clock: "CLOCK_MONOTONIC".into(),
             samples,
             answered,

@@ -16,7 +16,10 @@ pub struct Mesh {
     pub ranks: Vec<Rank>,
     pub senders: Vec<u32>,
     pub never_heard: Vec<u32>,
-    /// Out of `parameters.count`.
+    /// For each of `senders`, the messages that each rank should have counted, over all QPs and groups. Where it is
+    /// empty, they are `parameters.count`.
+    #[serde(default)]
+    pub expected: Vec<Option<u64>>,
     pub lost: Matrix,
     /// Also null where no probe got through.
     pub join_to_ready_us: Matrix,

@@ -204,18 +204,16 @@ pub struct RateStep {
     pub confirmation: bool,
 }
 
-/// What a receiver tells its sender besides the counts.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct ReceiverDetails {
-    pub environment: Option<Environment>,
-    pub snapshot: Option<Snapshot>,
-}
-
 impl Report {
     /// A run that starts now, and has measured nothing yet.
     pub fn new(role: Role) -> Self {
         let tool_version = env!("CARGO_PKG_VERSION").into();
         Self { schema_version: SCHEMA_VERSION, role, started_at: timestamp(), tool_version, ..Self::default() }
+    }
+
+    /// The messages that each rank of a mesh should have counted from the sender in this row.
+    pub fn expected_in_row(&self, row: usize) -> Option<u64> {
+        self.mesh.as_ref()?.expected.get(row).copied().unwrap_or(self.parameters.as_ref()?.count)
     }
 
     pub fn snapshot_of(&self, port: &Port) -> Option<&Snapshot> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::micros;
 use crate::{
     model::{Incident, IncidentKind, Port},
-    protocol::account::{Account, Break},
+    protocol::account::{Account, Break, StreamAccount},
 };
 
 /// A shorter or smaller break is plain loss, unless an incident explains it.
@@ -53,14 +53,24 @@ struct Piece {
 }
 
 impl Outage {
-    /// `timed` runs list long breaks too; others are over too soon to tell an outage from loss.
+    /// The outages of one source's `streams`, whose blast lasted `span`. `timed` runs list long breaks too; others are
+    /// over too soon to tell an outage from loss.
     pub fn list(
         receiver: &Port,
         account: &Account,
+        streams: &[StreamAccount],
         sender_incidents: &[Incident],
         timed: bool,
-        end: Duration,
+        span: Option<Duration>,
     ) -> Vec<Self> {
+        let first = streams.iter().filter_map(|stream| stream.first_arrival).min();
+        // In a mesh, a later incident belongs to another source's turn.
+        let in_blast = |seen: &Incident| {
+            let start =
+                seen.start.checked_sub(first?).filter(|&start| span.is_none_or(|span| start <= span + SLACK))?;
+            Some(Incident { start, ..*seen })
+        };
+        let end = span.unwrap_or_default();
         let incident = |incident: &Incident, port_down| Piece {
             time: incident.start
                 ..incident.length.map_or(end.max(incident.start), |length| incident.start.saturating_add(length)),
@@ -72,11 +82,12 @@ impl Outage {
             lost: 0,
         };
         let at_sender = sender_incidents.iter().map(|seen| incident(seen, Cause::SenderPortDown));
-        let mut pieces: Vec<_> =
-            at_sender.chain(account.incidents.iter().map(|seen| incident(seen, Cause::ReceiverPortDown))).collect();
+        let mut pieces: Vec<_> = at_sender
+            .chain(account.incidents.iter().filter_map(in_blast).map(|seen| incident(&seen, Cause::ReceiverPortDown)))
+            .collect();
         let incidents = pieces.len();
-        for pause in account.streams.iter().flat_map(|stream| &stream.breaks) {
-            let piece = Piece::of_break(pause);
+        for pause in streams.iter().flat_map(|stream| &stream.breaks) {
+            let piece = Piece::of_break(pause, &account.silences, first.unwrap_or_default());
             let explained = pieces[..incidents].iter().any(|incident| incident.is_near(&piece));
             if explained || timed && pause.length >= SHORTEST && pause.lost >= FEWEST_LOST {
                 pieces.push(piece);
@@ -104,15 +115,22 @@ impl Outage {
 }
 
 impl Piece {
-    fn of_break(pause: &Break) -> Self {
+    /// How long the leader's unicast was silent meanwhile tells a dead path from a dead group.
+    fn of_break(pause: &Break, silences: &[Range<Duration>], first_arrival: Duration) -> Self {
+        let end = pause.start + pause.length;
+        let overlap = |silence: &Range<Duration>| silence.end.min(end).saturating_sub(silence.start.max(pause.start));
         let cause = if pause.length < SHORTEST_TO_TELL {
             Cause::Unknown
-        } else if pause.unicast_silence >= pause.length / 2 {
+        } else if silences.iter().any(|silence| overlap(silence) >= pause.length / 2) {
             Cause::PathDown
         } else {
             Cause::GroupNotForwarded
         };
-        Self { time: pause.start..pause.start.saturating_add(pause.length), cause, lost: pause.lost }
+        Self {
+            time: pause.start.saturating_sub(first_arrival)..end.saturating_sub(first_arrival),
+            cause,
+            lost: pause.lost,
+        }
     }
 
     fn is_near(&self, other: &Self) -> bool {
@@ -124,29 +142,19 @@ impl Piece {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{account::StreamAccount, simulation::port};
 
     #[test]
     fn breaks_take_the_cause_of_an_incident_or_of_the_heartbeats() {
         let ms = Duration::from_millis;
-        let pause = |start, length, lost, silence| Break {
-            start: ms(start),
-            length: ms(length),
-            lost,
-            unicast_silence: ms(silence),
-        };
-        let breaks = vec![
-            pause(100, 2, 1, 0),
-            pause(1000, 2000, 200, 2000),
-            pause(5000, 3000, 300, 0),
-            pause(9000, 1500, 150, 1400),
-            pause(12_000, 5, 2, 0),
-        ];
-        let stream = StreamAccount { breaks, ..StreamAccount::default() };
+        let pause = |(start, length, lost)| Break { start: ms(start), length: ms(length), lost };
+        let breaks = [(100, 2, 1), (1000, 2000, 200), (5000, 3000, 300), (9000, 1500, 150), (12_000, 5, 2)].map(pause);
+        let stream = StreamAccount { breaks: breaks.into(), first_arrival: Some(ms(0)), ..StreamAccount::default() };
         let down = Incident { kind: IncidentKind::PortDown, start: ms(1150), length: Some(ms(1800)) };
         let reset = Incident { kind: IncidentKind::MembershipReset, start: ms(12_100), length: Some(ms(3)) };
-        let account = Account { streams: vec![stream.clone(), stream], incidents: vec![down], ..Account::default() };
-        let outages = Outage::list(&port(1), &account, &[reset], true, ms(20_000));
+        let silences = vec![ms(1000)..ms(3000), ms(9000)..ms(10_400)];
+        let (account, streams) =
+            (Account { incidents: vec![down], silences, ..Account::default() }, [stream.clone(), stream]);
+        let outages = Outage::list(&Port::example(1), &account, &streams, &[reset], true, Some(ms(20_000)));
         assert_eq!(
             outages
                 .iter()

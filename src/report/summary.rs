@@ -206,7 +206,7 @@ fn latencies(report: &Report) -> Option<String> {
     let rows = report.latency.iter().map(|at| {
         let times = [at.min_us, at.p50_us, at.p99_us, at.p999_us, at.p9999_us, at.max_us];
         let [min, p50, p99, p999, p9999, max] = times.map(|time| shown(time, units::time));
-        [at.receiver.to_string(), units::count(at.answered), min, p50, p99, p999, p9999, max]
+        [at.name(), units::count(at.answered), min, p50, p99, p999, p9999, max]
     });
     let table = Table::new(["Round trip", "echoes", "min", "p50", "p99", "p99.9", "p99.99", "max"], rows).text()?;
     let clock = printable(&report.latency[0].clock);

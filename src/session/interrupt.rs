@@ -1,11 +1,6 @@
-//! SIGINT, SIGTERM and SIGHUP.
+//! A request to stop.
 
-use std::{fs, io};
-
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::watch,
-};
+use tokio::sync::watch;
 
 use super::{Result, Stop};
 use crate::diagnosis;
@@ -15,18 +10,9 @@ use crate::diagnosis;
 pub struct Interrupt(watch::Receiver<Option<i32>>);
 
 impl Interrupt {
-    pub fn listen() -> io::Result<Self> {
-        let (sender, receiver) = watch::channel(None);
-        let hangup = (!is_hangup_ignored()).then(SignalKind::hangup);
-        for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
-            let (mut signals, sender) = (signal(kind)?, sender.clone());
-            tokio::spawn(async move {
-                while signals.recv().await.is_some() {
-                    sender.send_modify(|first| *first = first.or(Some(kind.as_raw_value())));
-                }
-            });
-        }
-        Ok(Self(receiver))
+    /// Its owner sends the first signal's number each time that a signal comes.
+    pub fn new(signals: watch::Receiver<Option<i32>>) -> Self {
+        Self(signals)
     }
 
     /// The first signal that came.
@@ -54,11 +40,4 @@ impl Interrupt {
             result = work => result,
         }
     }
-}
-
-/// Under `nohup`, a handler would undo what the user asked for. SIGHUP is the lowest bit of the mask in proc(5).
-fn is_hangup_ignored() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok()).is_some_and(|mask| mask & 1 == 1)
 }

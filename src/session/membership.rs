@@ -1,88 +1,23 @@
-//! Joining groups, and noticing when the port or the membership goes away.
+//! Joining groups, and noticing when the membership goes away.
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Result, Stop, station::Station, unblock};
+use super::{Result, station::Station, unblock, wakeup::Wakeup};
 use crate::{
     datapath::now,
     diagnosis::{
         host,
         join::{FailedJoin, JoinRequest},
-        outages,
     },
     fabric::refusal,
-    model::{Group, GroupName, IncidentKind, LinkLayer},
-    rdma::{self, CmEvent, CmId, EventChannel, Route},
+    model::{Group, GroupName, LinkLayer},
+    rdma::{CmEvent, CmId, EventChannel, Route},
 };
 
 /// The kernel gives up on the SA after about 3.3 s, but delivers no event at all if the SA's Q_Key differs.
 const JOIN_PATIENCE: Duration = Duration::from_secs(10);
 /// Joins asked for at once, so that many groups do not flood the SA into timeouts.
 const JOIN_WINDOW: usize = 16;
-/// RoCE has no event for a lost link, so the port is asked.
-pub const PORT_CHECK_GAP: Duration = Duration::from_millis(200);
-const REJOIN_GAP: Duration = Duration::from_millis(50);
-
-/// Something that took the port, the membership or a queue away, and that a run may outlive.
-pub struct Upset {
-    kind: IncidentKind,
-    error: Option<rdma::Error>,
-    classified: bool,
-}
-
-impl Upset {
-    pub fn of(kind: IncidentKind) -> Halt {
-        Halt::Upset(Self { kind, error: None, classified: false })
-    }
-
-    pub fn queue(error: rdma::Error) -> Self {
-        Self { kind: IncidentKind::QueueError, error: Some(error), classified: false }
-    }
-
-    /// What happened. A port that is down explains a lost membership and a failed queue.
-    pub fn kind(&mut self, station: &Station) -> IncidentKind {
-        // Queues fail a moment before the port's state shows that its link is gone.
-        let give_up_at = now() + if self.kind == IncidentKind::QueueError { PORT_CHECK_GAP } else { Duration::ZERO };
-        while !self.classified {
-            if !station.adapter.port_state().is_ok_and(|state| state.active) {
-                self.kind = IncidentKind::PortDown;
-            }
-            self.classified = self.kind == IncidentKind::PortDown || now() >= give_up_at;
-            if !self.classified {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-        }
-        self.kind
-    }
-}
-
-/// Why a turn of an event loop could not go on.
-pub enum Halt {
-    Upset(Upset),
-    Stop(Stop),
-}
-
-impl Halt {
-    /// The error for a halt that the run does not outlive.
-    pub fn into_stop(self, station: &Station) -> Stop {
-        match self {
-            Self::Stop(stop) => stop,
-            Self::Upset(upset) => fatal(station, upset),
-        }
-    }
-}
-
-impl From<Stop> for Halt {
-    fn from(stop: Stop) -> Self {
-        Self::Stop(stop)
-    }
-}
-
-impl From<rdma::Error> for Halt {
-    fn from(error: rdma::Error) -> Self {
-        Self::Upset(Upset::queue(error))
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Joined {
@@ -93,7 +28,7 @@ pub struct Joined {
 
 /// Dropping it leaves the groups.
 pub struct Membership {
-    wakeup: rdma::Wakeup,
+    wakeup: Wakeup,
     channel: Arc<EventChannel>,
     id: CmId,
     pub groups: Vec<Joined>,
@@ -114,7 +49,7 @@ impl Membership {
     ) -> Result<Self> {
         let channel = EventChannel::open()?;
         let id = station.adapter.bind(&channel)?;
-        let mut membership = Self { wakeup: rdma::wakeup(&channel)?, channel, id, groups: Vec::new(), asked_at: now() };
+        let mut membership = Self { wakeup: Wakeup::new(&channel)?, channel, id, groups: Vec::new(), asked_at: now() };
         match membership.join_all(names, send_only).await? {
             None => Ok(membership),
             Some((index, errno)) => {
@@ -155,25 +90,19 @@ impl Membership {
     /// The next join or refusal.
     pub async fn next_event(&self) -> Result<CmEvent> {
         loop {
-            let mut ready = self.wakeup.readable().await?;
             match self.channel.next_event()? {
                 Some(CmEvent::DeviceRemoved) => return Err(host::device_removed().into()),
                 Some(CmEvent::Other) => {}
                 Some(event) => return Ok(event),
-                None => ready.clear_ready(),
+                None => self.wakeup.next().await?,
             }
         }
     }
 
     /// Waits until the kernel says that the membership is gone.
-    pub async fn reset(&self) -> Halt {
-        loop {
-            match self.next_event().await {
-                Ok(CmEvent::Failed { .. }) => return Upset::of(IncidentKind::MembershipReset),
-                Ok(_) => {}
-                Err(stop) => return stop.into(),
-            }
-        }
+    pub async fn reset(&self) -> Result<()> {
+        while !matches!(self.next_event().await?, CmEvent::Failed { .. }) {}
+        Ok(())
     }
 
     /// When the last join event came.
@@ -200,56 +129,5 @@ impl Membership {
             pkey: station.local.pkey,
             qkey: route.qkey,
         }
-    }
-}
-
-/// Joins the station's groups. A group that the SA chose is known by its MGID from then on.
-pub async fn join_station(station: &mut Station, send_only: bool, note: impl FnOnce(&str)) -> Result<Membership> {
-    let membership = Membership::join(station, &station.setup.groups, send_only).await?;
-    if station.setup.groups[0].is_wildcard() {
-        let mgid = membership.first_route().gid();
-        station.setup.groups[0] = GroupName::Mgid(mgid);
-        note(&format!("the SA chose a group; give the other side -M {mgid}"));
-    }
-    Ok(membership)
-}
-
-/// The error for an incident that the run does not outlive.
-pub fn fatal(station: &Station, mut upset: Upset) -> Stop {
-    match (upset.kind(station), upset.error) {
-        (IncidentKind::PortDown, _) => host::port_went_down(&station.local.port).into(),
-        (_, Some(error)) => error.into(),
-        _ => outages::membership_lost().into(),
-    }
-}
-
-/// Joins again once the port is back, and calls `rebuild`; both are retried for `patience`.
-pub async fn rejoin<T>(
-    station: &mut Station,
-    send_only: bool,
-    patience: Duration,
-    mut rebuild: impl FnMut(&Station, &Membership) -> Result<T>,
-) -> Result<(Membership, T)> {
-    let start = now();
-    let mut gap = REJOIN_GAP;
-    loop {
-        station.refresh()?;
-        let failure = if station.local.active {
-            let joined = Membership::join(station, &station.setup.groups, send_only).await;
-            match joined.and_then(|membership| Ok((rebuild(station, &membership)?, membership))) {
-                Ok((rebuilt, membership)) => return Ok((membership, rebuilt)),
-                Err(Stop::Found(finding)) => {
-                    gap = (gap * 2).min(Duration::from_secs(1));
-                    finding
-                }
-                Err(stop) => return Err(stop),
-            }
-        } else {
-            host::port_down(&station.local.port)
-        };
-        if now() - start >= patience {
-            return Err(outages::too_long(patience, failure).into());
-        }
-        tokio::time::sleep(gap).await;
     }
 }

@@ -1,12 +1,16 @@
-//! Drives one sender or one receiver: joins, control traffic, threads and deadlines. tokio lives here.
+//! Moves bytes and events between one endpoint and the state machines of `protocol`. tokio lives here.
 
-pub mod control;
 pub mod doctor;
+pub mod endpoint;
+pub mod find_rate;
 pub mod interrupt;
+pub mod lead;
 pub mod mckey;
 pub mod membership;
 pub mod mesh;
 pub mod ports;
+pub mod process;
+mod progress;
 pub mod queues;
 pub mod recv;
 pub mod sa_watch;
@@ -14,17 +18,15 @@ pub mod send;
 pub mod settle;
 pub mod snapshots;
 pub mod station;
-pub mod timer;
+mod timer;
+mod wakeup;
 
-use std::{
-    io,
-    ops::{Deref, DerefMut},
-};
+use std::io;
 
 use crate::{
-    diagnosis::{self, Code, Finding, host},
+    diagnosis::{Code, Draft, Finding, host},
     rdma,
-    report::{Interval, Report, Role},
+    report::Interval,
 };
 
 /// Why a session ended early.
@@ -71,46 +73,14 @@ pub trait Observer {
     fn interval(&self, interval: &Interval);
 }
 
-/// A report that is being filled, with its findings still typed.
-#[derive(Clone)]
-pub struct Draft {
-    pub report: Report,
-    pub findings: Vec<Finding>,
-}
-
-impl Draft {
-    pub fn new(role: Role) -> Self {
-        Self { report: Report::new(role), findings: Vec::new() }
-    }
-}
-
-impl Deref for Draft {
-    type Target = Report;
-
-    fn deref(&self) -> &Report {
-        &self.report
-    }
-}
-
-impl DerefMut for Draft {
-    fn deref_mut(&mut self) -> &mut Report {
-        &mut self.report
-    }
-}
-
-fn assess(draft: &mut Draft) {
-    draft.findings.extend(diagnosis::assess::all(&draft.report));
-}
-
 /// Gives the report its findings and its verdict, with the reason for an early stop first.
-pub fn conclude(draft: &mut Draft, outcome: Result<()>) -> anyhow::Result<()> {
+pub fn conclude(mut draft: Draft, outcome: Result<()>) -> anyhow::Result<Draft> {
     match outcome {
         Ok(()) => {}
         Err(Stop::Usage(message)) => anyhow::bail!(message),
         Err(Stop::Found(finding)) => draft.findings.insert(0, finding),
     }
-    diagnosis::conclude(&mut draft.report, &draft.findings);
-    Ok(())
+    Ok(draft.conclude())
 }
 
 /// Runs a session to its end, without waiting for a management query or an ARP that is still under way.

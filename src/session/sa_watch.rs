@@ -12,7 +12,7 @@ use crate::{
         sa::{self, SaError},
     },
     fabric::membership::Sa,
-    model::{Gid, Group, GroupRecord, LinkLayer, path::SubnetManager},
+    model::{Gid, Group, GroupRecord, LinkLayer, Listing, Port, path::SubnetManager},
     report::{SaCheck, SaStatus, micros},
 };
 
@@ -64,9 +64,9 @@ impl SaWatch {
     }
 
     /// Ask about this end's own port first.
-    pub fn confirm(&mut self, mgid: Gid, port: Gid, name: String) {
-        if self.asked.insert(port) {
-            let _ = self.requests.send(Request::Confirm { mgid, port, name });
+    pub fn confirm(&mut self, mgid: Gid, port: &Port) {
+        if self.asked.insert(port.gid) {
+            let _ = self.requests.send(Request::Confirm { mgid, port: port.gid, name: port.to_string() });
         }
     }
 
@@ -81,13 +81,14 @@ impl SaWatch {
         (seen.confirmed.len() == self.asked.len()).then_some(seen.last_confirmed_at)
     }
 
-    pub fn record(&self) -> Option<GroupRecord> {
-        self.seen.borrow().record.map(|(record, _)| record)
+    pub fn listing(&self) -> Listing {
+        let (settled, seen) = (self.is_settled(), self.seen.borrow());
+        Listing { own_port: seen.record.is_some(), settled, failed: seen.failure.is_some() }
     }
 
     /// Refuses a size above the group's MTU, once the SA has told it.
     pub fn check_size(&self, size_bytes: u32) -> super::Result<()> {
-        Ok(sa::check_size(self.record().map(|record| record.mtu_bytes), size_bytes)?)
+        Ok(sa::check_size(self.seen.borrow().record.map(|(record, _)| record.mtu_bytes), size_bytes)?)
     }
 
     pub fn status(&self) -> SaStatus {

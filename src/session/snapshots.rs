@@ -63,12 +63,13 @@ impl Snapshots {
         self.history.lock().iter().rev().find(|(read_at, _)| *read_at <= time).map(|(_, reading)| reading.clone())
     }
 
-    pub fn close(&self, before: Option<Arc<Reading>>) -> impl Future<Output = Option<Snapshot>> + use<> {
+    /// Without `before`, no snapshot comes.
+    pub fn close(&self, before: Option<Arc<Reading>>) -> oneshot::Receiver<Snapshot> {
         let (done, answer) = oneshot::channel();
         if let Some(before) = before {
             let _ = self.requests.send(Job::Close(before, done));
         }
-        async { answer.await.ok() }
+        answer
     }
 }
 

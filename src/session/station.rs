@@ -17,9 +17,13 @@ use crate::{
     diagnosis::{Required, host},
     fabric::{Keys, congestion},
     model::{GroupName, LinkLayer, LocalPort, PortSpace, parse_list},
-    protocol::{message::Identity, wire::Session},
+    protocol::{
+        message::{Identity, MeshPlace},
+        tally::Lanes,
+        wire::Session,
+    },
     rdma::{self, Adapter, Limits},
-    report::{Environment, Report},
+    report::Environment,
 };
 
 /// What both ends of a test are told.
@@ -45,6 +49,8 @@ pub struct Station {
     pub adapter: Arc<Adapter>,
     pub local: LocalPort,
     pub limits: Limits,
+    /// The same in every process on this physical port, in any container and on any VLAN.
+    pub port_key: u64,
 }
 
 impl Station {
@@ -56,14 +62,13 @@ impl Station {
             )));
         }
         let OpenPort { adapter, local } = ports::choose(setup.bind.as_deref(), setup.port_space)?;
-        if setup.cpus.is_empty() {
-            prefer_numa_node(&local.sysfs, &allowed);
-        }
         let roce_group = setup.groups[0].address().filter(|_| local.port.link_layer == LinkLayer::Ethernet);
         if roce_group.is_some_and(|group| group.is_ipv4()) && local.port.address.is_ipv6() {
             return Err(host::no_ipv4_address(local.port.address).into());
         }
-        Ok(Self { limits: adapter.limits()?, setup, adapter, local })
+        let boot = line_of(Path::new("/proc/sys/kernel/random/boot_id")).unwrap_or_else(|| local.port.gid.to_string());
+        let port_key = xxh3_64(format!("{boot} {} {}", local.sysfs.display(), local.port.port).as_bytes());
+        Ok(Self { limits: adapter.limits()?, setup, adapter, local, port_key })
     }
 
     /// Reads the port again: after an outage its LID may differ.
@@ -72,24 +77,30 @@ impl Station {
         Ok(())
     }
 
-    pub fn check_size(&self, size_bytes: u32) -> Result<()> {
-        Ok(host::check_size(&self.local, size_bytes)?)
-    }
-
     pub fn session(&self) -> Session {
         Session::named(self.setup.session.as_deref().unwrap_or_default())
     }
 
-    /// The same in every process on this physical port, in any container and on any VLAN.
-    pub fn port_key(&self) -> u64 {
-        let boot =
-            line_of(Path::new("/proc/sys/kernel/random/boot_id")).unwrap_or_else(|| self.local.port.gid.to_string());
-        xxh3_64(format!("{boot} {} {}", self.local.sysfs.display(), self.local.port.port).as_bytes())
+    pub fn identity(&self, lanes: &Lanes, place: Option<MeshPlace>) -> Identity {
+        let (port, port_key, qps) = (self.local.port.clone(), self.port_key, self.setup.qps);
+        let (mtu_bytes, groups) = (self.local.mtu_bytes as u16, self.setup.groups.len() as u16);
+        Identity { port, port_key, mtu_bytes, qps, groups, queue_depth: lanes.queue_depth() as u32, place }
     }
 
-    pub fn identity(&self) -> Identity {
-        let (mtu_bytes, groups) = (self.local.mtu_bytes as u16, self.setup.groups.len() as u16);
-        Identity { port: self.local.port.clone(), port_key: self.port_key(), mtu_bytes, qps: self.setup.qps, groups }
+    /// Unless `--cpus` was given, moves this thread, and so every later thread and buffer, to the allowed CPUs that
+    /// are next to the adapter.
+    pub fn move_near_adapter(&self) {
+        let Some(allowed) = sched_getaffinity(Pid::from_raw(0)).ok().filter(|_| self.setup.cpus.is_empty()) else {
+            return;
+        };
+        let near =
+            line_of(&self.local.sysfs.join("device/local_cpulist")).and_then(|list| parse_list(&list, CpuSet::count()));
+        let mut set = CpuSet::new();
+        for cpu in near.into_iter().flatten().filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
+            let _ = set.set(cpu);
+        }
+        // The kernel refuses an empty set, which leaves the thread where it was.
+        let _ = sched_setaffinity(Pid::from_raw(0), &set);
     }
 
     pub fn congestion_options(&self) -> congestion::Options {
@@ -112,25 +123,8 @@ impl Station {
             subnet_manager: None,
         }
     }
-
-    pub fn describe_in(&self, report: &mut Report) {
-        report.port = Some(self.local.port.clone());
-        report.environment = Some(self.environment());
-        report.session = self.setup.session.clone();
-    }
 }
 
 fn line_of(path: &Path) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
-}
-
-/// Moves this thread, and so every later thread and buffer, next to the adapter, if any allowed CPU is there.
-fn prefer_numa_node(sysfs: &Path, allowed: &CpuSet) {
-    let near = line_of(&sysfs.join("device/local_cpulist")).and_then(|list| parse_list(&list, CpuSet::count()));
-    let mut set = CpuSet::new();
-    for cpu in near.into_iter().flatten().filter(|&cpu| allowed.is_set(cpu) == Ok(true)) {
-        let _ = set.set(cpu);
-    }
-    // The kernel refuses an empty set, which leaves the thread where it was.
-    let _ = sched_setaffinity(Pid::from_raw(0), &set);
 }

@@ -4,10 +4,8 @@ use std::{io, time::Duration};
 
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::{
-    datapath::now,
-    rdma::{Wakeup, wakeup},
-};
+use super::wakeup::Wakeup;
+use crate::datapath::now;
 
 pub struct Timer {
     readiness: Wakeup,
@@ -17,7 +15,7 @@ pub struct Timer {
 impl Timer {
     pub fn new() -> io::Result<Self> {
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC)?;
-        Ok(Self { readiness: wakeup(&timer)?, timer })
+        Ok(Self { readiness: Wakeup::new(&timer)?, timer })
     }
 
     /// May return early, after a sleep that was cancelled.
@@ -25,8 +23,7 @@ impl Timer {
         // Zero would disarm the timer. Setting it clears its count, so it is never read.
         let remaining = deadline.saturating_sub(now()).clamp(Duration::from_nanos(1), Duration::from_secs(3600));
         self.timer.set(Expiration::OneShot(remaining.into()), TimerSetTimeFlags::empty())?;
-        self.readiness.readable().await?.clear_ready();
-        Ok(())
+        self.readiness.next().await
     }
 }
 

@@ -40,7 +40,7 @@ pub enum Scope {
     Switch,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Options {
     pub scope: Scope,
     /// Reading the congestion log may clear it for the fabric's own monitoring.

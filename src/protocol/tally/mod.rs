@@ -1,26 +1,28 @@
 //! Sorts what one receiving QP hears on the group, and counts it.
 
+mod foreign;
+mod lanes;
 mod ready;
 mod stream;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     num::NonZeroU16,
     time::Duration,
 };
 
+use foreign::ForeignTraffic;
+pub use lanes::{Lanes, SharedTally, Survey};
 pub use ready::ReadyTimer;
 pub use stream::Stream;
 
 use super::{
-    MAX_STREAMS,
-    message::{Message, Probe, Purpose},
+    MAX_OPEN_STREAMS,
+    message::Message,
     wire::{self, Data, Packet, RunId, Session},
 };
 use crate::model::Peer;
 
-/// Streams counted at once, over all runs.
-const MAX_OPEN_STREAMS: usize = 4 * MAX_STREAMS;
 /// Ended runs whose stragglers are still recognised.
 const REMEMBERED_RUNS: usize = 256;
 
@@ -60,32 +62,29 @@ pub enum Notice {
 #[repr(align(128))]
 pub struct Tally {
     session: Session,
+    /// What this process sends, if the adapter loops it back.
+    own: Option<RunId>,
     queue_depth: usize,
     streams: Vec<Stream>,
     places: HashMap<(RunId, u16), usize>,
     /// The stream that most likely owns the next packet.
     hot: usize,
     ended: VecDeque<RunId>,
-    pub foreign: u64,
-    pub last_foreign: Option<Duration>,
+    foreign: ForeignTraffic,
 }
 
 impl Tally {
-    pub fn new(session: Session, queue_depth: usize) -> Self {
+    pub fn new(session: Session, own: Option<RunId>, queue_depth: usize) -> Self {
         Self {
             session,
+            own,
             queue_depth,
             streams: Vec::new(),
             places: HashMap::new(),
             hot: 0,
             ended: VecDeque::new(),
-            foreign: 0,
-            last_foreign: None,
+            foreign: ForeignTraffic::default(),
         }
-    }
-
-    pub fn queue_depth(&self) -> usize {
-        self.queue_depth
     }
 
     /// Counts one poll's packets. `backlog` is how many have been taken since the queue was last found empty,
@@ -118,8 +117,10 @@ impl Tally {
         match wire::decode(bytes) {
             Packet::Data(data) if data.header_intact => self.take_data(now, data, bytes.len(), from, notify),
             Packet::Control(control) => {
-                if let Message::Probe(probe) = control.message {
-                    self.take_probe(now, control.run, probe, from);
+                if let Message::Probe(probe) = control.message
+                    && let Some(place) = self.open(now, control.run, probe.stream)
+                {
+                    self.streams[place].take_probe(now, probe, from);
                 }
                 notify(Notice::Packet { from, packet: Packet::Control(control) });
             }
@@ -133,7 +134,7 @@ impl Tally {
                 match (claimed.filter(sent_by).or_else(|| (0..self.streams.len()).find(sent_by)), packet) {
                     (Some(place), _) => self.streams[place].corrupted += 1,
                     (None, packet @ Packet::OtherVersion { .. }) => notify(Notice::Packet { from, packet }),
-                    (None, _) => (self.foreign, self.last_foreign) = (self.foreign + 1, Some(now)),
+                    (None, _) => self.foreign.count(now),
                 }
             }
         }
@@ -143,17 +144,9 @@ impl Tally {
         let Some(place) = self.open(now, data.run, data.stream) else { return };
         self.hot = place;
         if self.streams[place].take(now, data, size, from)
-            && let Some(tag) = data.echo
+            && let Some(tag) = data.echo.filter(|_| self.own != Some(data.run))
         {
             notify(Notice::EchoWanted { from, run: data.run, tag, sequence: data.sequence });
-        }
-    }
-
-    fn take_probe(&mut self, now: Duration, run: RunId, probe: Probe, from: Peer) {
-        if probe.purpose != Purpose::Beacon
-            && let Some(place) = self.open(now, run, probe.stream)
-        {
-            self.streams[place].take_probe(now, probe, from);
         }
     }
 
@@ -173,20 +166,15 @@ impl Tally {
         &self.streams
     }
 
-    pub fn stream(&self, run: RunId, number: u16) -> Option<&Stream> {
-        self.places.get(&(run, number)).map(|&place| &self.streams[place])
+    /// Stops counting these runs, for good, and gives their streams.
+    fn end(&mut self, ended: impl Fn(RunId) -> bool) -> Vec<Stream> {
+        let streams = self.remove(|stream| ended(stream.run));
+        self.ended.extend(streams.iter().map(|stream| stream.run).collect::<BTreeSet<_>>());
+        self.ended.drain(..self.ended.len().saturating_sub(REMEMBERED_RUNS));
+        streams
     }
 
-    /// Stops counting a run, for good, and gives its streams.
-    pub fn end(&mut self, run: RunId) -> Vec<Stream> {
-        if self.ended.len() == REMEMBERED_RUNS {
-            self.ended.pop_front();
-        }
-        self.ended.push_back(run);
-        self.remove(|stream| stream.run == run)
-    }
-
-    pub fn remove(&mut self, mut unwanted: impl FnMut(&Stream) -> bool) -> Vec<Stream> {
+    fn remove(&mut self, mut unwanted: impl FnMut(&Stream) -> bool) -> Vec<Stream> {
         let removed: Vec<_> = self.streams.extract_if(.., |stream| unwanted(stream)).collect();
         if !removed.is_empty() {
             self.places =
@@ -221,7 +209,7 @@ mod tests {
     }
 
     fn tally_of(packets: &[(Vec<u8>, Peer)]) -> Tally {
-        let mut tally = Tally::new(Session::named(""), 8);
+        let mut tally = Tally::new(Session::named(""), None, 8);
         tally.take(Duration::ZERO, 3, packets.iter().map(|(bytes, from)| (&bytes[..], *from)), |_| {});
         tally
     }
@@ -234,8 +222,8 @@ mod tests {
                 let mut packets = [0, 1, 2].map(|sequence| (message(ours, sequence, size), SENDER));
                 packets[1].0[index] ^= 0x40;
                 let mut tally = tally_of(&packets);
-                let account = tally.end(ours).remove(0).close(None, Duration::ZERO, 8);
-                let seen = (account.corrupted, account.counts.received, account.counts.lost, tally.foreign);
+                let account = tally.end(|run| run == ours).remove(0).close(Duration::ZERO);
+                let seen = (account.corrupted, account.counts.received, account.counts.lost, tally.foreign.packets);
                 assert_eq!(seen, (1, 2, 1, 0), "byte {index} of {size}");
             }
         }
@@ -251,8 +239,8 @@ mod tests {
             (vec![0; 64], Peer { qpn: Qpn(7), ..SENDER }),
             (message(ours, 2, 64), SENDER),
         ]);
-        assert_eq!((tally.streams.len(), tally.foreign), (2, 1));
-        let account = tally.end(ours).remove(0).close(None, Duration::ZERO, 8);
-        assert_eq!((account.counts.lost_ranges, account.queue_low_water), (vec![[1, 1]], 5));
+        assert_eq!((tally.streams.len(), tally.foreign.packets), (2, 1));
+        let account = tally.end(|run| run == ours).remove(0).close(Duration::ZERO);
+        assert_eq!((account.counts.lost_ranges, account.peak_backlog), (vec![[1, 1]], 3));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::account::ReadyBounds;
+use crate::protocol::message::ReadyBounds;
 
 /// Later probes would let the two clocks' drift in.
 const PROBES_USED: u8 = 16;

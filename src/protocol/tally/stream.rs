@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{ReadyTimer, Received};
+use super::{Received, ready::ReadyTimer};
 use crate::{
     measure::{
         ledger::{Arrival, Ledger},
@@ -11,7 +11,7 @@ use crate::{
     model::Peer,
     protocol::{
         account::{Break, StreamAccount},
-        message::{Probe, Total},
+        message::Probe,
         wire::{DATA_HEADER_BYTES, Data, PATTERN, RunId, Stamp},
     },
 };
@@ -106,7 +106,7 @@ impl Stream {
         (self.last_heard, self.source) = (now, Some(from));
         match &mut self.ready {
             Some(timer) => timer.refine(now, probe.age),
-            // A probe behind data says nothing of when the path opened.
+            // If data came first, the path was open before this probe, and nobody knows since when.
             None if self.arrived.is_some() => {}
             None => self.ready = Some(ReadyTimer::new(now, probe.age, probe.previous_age)),
         }
@@ -120,10 +120,10 @@ impl Stream {
     }
 
     fn note_break(&mut self, now: Duration, lost: u64) {
-        let Some((first, last)) = self.arrived else { return };
+        let Some((_, last)) = self.arrived else { return };
         let length = now.saturating_sub(last);
         if length >= SHORTEST_BREAK {
-            self.breaks.push(Break { start: last - first, length, lost, unicast_silence: Duration::ZERO });
+            self.breaks.push(Break { start: last, length, lost });
         }
         if self.breaks.len() > MAX_BREAKS {
             let shortest = (0..self.breaks.len()).min_by_key(|&index| self.breaks[index].length);
@@ -131,26 +131,19 @@ impl Stream {
         }
     }
 
-    /// Without a total, only the gaps seen count as lost.
-    pub fn close(mut self, total: Option<Total>, joined_at: Duration, queue_depth: usize) -> StreamAccount {
-        let total = total.unwrap_or_default();
-        if let Some((first, _)) = self.arrived
-            && total.messages > self.ledger.next()
-        {
-            self.note_break(first.saturating_add(total.span), total.messages - self.ledger.next());
-        }
+    pub(super) fn close(self, joined_at: Duration) -> StreamAccount {
         StreamAccount {
+            source: self.run.nonce,
             lane: 0,
             stream: self.number,
-            counts: self.ledger.close(total.messages),
             corrupted: self.corrupted,
-            foreign: 0,
             ready: self.ready.map(|timer| timer.bounds(joined_at)),
+            first_arrival: self.first_arrival(),
             span: self.arrived.map_or(Duration::ZERO, |(first, last)| last - first),
+            counts: self.ledger.close(),
             arrivals: self.arrivals,
             breaks: self.breaks,
-            queue_depth: queue_depth as u32,
-            queue_low_water: (queue_depth - self.peak_backlog) as u32,
+            peak_backlog: self.peak_backlog as u32,
         }
     }
 }

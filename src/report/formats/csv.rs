@@ -62,14 +62,13 @@ fn rows(report: &Report, mut row: impl FnMut(&str, &str, [String; 6], [String; 5
     let own_port = report.port.as_ref().filter(|_| report.role != Role::Recv);
     let sender = port(own_port.or(report.deliveries.first().map(|first| &first.sender)).map(PortName::from).as_ref());
     if let Some(mesh) = &report.mesh {
-        let count = report.parameters.as_ref().and_then(|parameters| parameters.count);
         let ports: Vec<_> =
             mesh.ranks.iter().map(|rank| port(rank.port.as_ref().map(PortName::from).as_ref())).collect();
         for (at, &rank) in mesh.senders.iter().enumerate() {
             for (column, receiver) in ports.iter().enumerate().filter(|&(column, _)| column != rank as usize) {
                 let cells = [&mesh.lost, &mesh.join_to_ready_us, &mesh.messages_per_s];
                 let [lost, ready, rate] = cells.map(|matrix| figures::cell(matrix, at, column));
-                let measured = [lost.and(count), lost, ready, rate, None, None].map(number);
+                let measured = [lost.and(report.expected_in_row(at)), lost, ready, rate, None, None].map(number);
                 row(ports.get(rank as usize).unwrap_or(&nobody), receiver, measured, Default::default());
             }
         }

@@ -206,23 +206,22 @@ pub fn by_port(report: &Report) -> BTreeMap<Subject, Figures> {
             ..Figures::default()
         });
     }
-    for latency in &report.latency {
-        if let Some(figures) = ports.get_mut(&receiver(&latency.receiver)) {
-            figures.absorb(&Figures { p50_us: latency.p50_us, p99_us: latency.p99_us, ..Figures::default() });
-        }
-    }
     for entry in report.receivers.iter().filter(|entry| report.settle.is_some() && entry.standing == Standing::Gated) {
         ports.entry(receiver(&entry.port)).or_default();
     }
     if let Some(mesh) = &report.mesh {
-        let count = report.parameters.as_ref().and_then(|parameters| parameters.count);
         for (column, port) in mesh.ranks.iter().enumerate().filter_map(|(at, rank)| Some((at, rank.port.as_ref()?))) {
             let cells = (0..mesh.senders.len()).map(|row| (row, column));
-            ports.entry(receiver(port)).or_default().absorb(&of_cells(mesh, count, cells));
+            ports.entry(receiver(port)).or_default().absorb(&of_cells(report, mesh, cells));
         }
         for (row, port) in (0..mesh.senders.len()).filter_map(|row| Some((row, sender_of(mesh, row)?))) {
             let cells = (0..mesh.ranks.len()).map(|column| (row, column));
-            ports.entry(Subject::Sender(port.into())).or_default().absorb(&of_cells(mesh, count, cells));
+            ports.entry(Subject::Sender(port.into())).or_default().absorb(&of_cells(report, mesh, cells));
+        }
+    }
+    for latency in &report.latency {
+        if let Some(figures) = ports.get_mut(&receiver(&latency.receiver)) {
+            figures.absorb(&Figures { p50_us: latency.p50_us, p99_us: latency.p99_us, ..Figures::default() });
         }
     }
     ports
@@ -237,13 +236,13 @@ pub fn cell(matrix: &Matrix, row: usize, column: usize) -> Option<u64> {
 }
 
 /// Times and rates are medians, so that one slow sender does not accuse every receiver.
-fn of_cells(mesh: &Mesh, count: Option<u64>, cells: impl Iterator<Item = (usize, usize)> + Clone) -> Figures {
+fn of_cells(report: &Report, mesh: &Mesh, cells: impl Iterator<Item = (usize, usize)> + Clone) -> Figures {
     let values = |matrix| cells.clone().filter_map(move |(row, column)| cell(matrix, row, column));
     let middle = |matrix| median(&mut values(matrix).map(|value| value as f64).collect::<Vec<_>>());
-    let lost = values(&mesh.lost).reduce(u64::saturating_add);
+    let expected = |(row, column)| cell(&mesh.lost, row, column).and(report.expected_in_row(row));
     Figures {
-        expected: lost.and(count).map(|count| count.saturating_mul(values(&mesh.lost).count() as u64)),
-        lost,
+        expected: cells.clone().filter_map(expected).reduce(u64::saturating_add),
+        lost: values(&mesh.lost).reduce(u64::saturating_add),
         ready_us: middle(&mesh.join_to_ready_us),
         messages_per_s: middle(&mesh.messages_per_s),
         ..Figures::default()

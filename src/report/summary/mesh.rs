@@ -23,12 +23,14 @@ fn values(matrix: &Matrix) -> impl Iterator<Item = u64> {
 }
 
 fn headline(report: &Report, mesh: &Mesh) -> String {
-    let count = report.parameters.as_ref().and_then(|parameters| parameters.count).unwrap_or_default();
+    let counts = || (0..mesh.senders.len()).filter_map(|row| report.expected_in_row(row));
+    let (least, most) = (counts().min().unwrap_or_default(), counts().max().unwrap_or_default());
+    let range = if least < most { format!("{} to ", units::count(least)) } else { String::new() };
     format!(
-        "{} between {} got {} each, {} lost",
+        "{} between {} got {range}{} each, {} lost",
         units::plural(values(&mesh.lost).count() as u64, "pair"),
         units::plural(mesh.ranks.len() as u64, "rank"),
-        units::plural(count, "message"),
+        units::plural(most, "message"),
         units::count(values(&mesh.lost).fold(0, u64::saturating_add))
     )
 }
@@ -50,13 +52,12 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
     let rate = spread(&mesh.messages_per_s, units::message_rate).map(|text| ("Rate", text));
     let facts = setting(report).into_iter().chain([("Ranks", ranks)]).chain(ready).chain(rate);
 
-    let count = report.parameters.as_ref().and_then(|parameters| parameters.count).unwrap_or(1).max(1);
-    let loss_mark = |lost: u64| match lost {
-        0 => '.',
-        _ if lost >= count => 'X',
-        _ => char::from(b'0' + (lost as f64 * 10.0 / count as f64).min(9.0) as u8),
+    let loss_mark = |row, lost: u64| match (lost, report.expected_in_row(row).unwrap_or(0)) {
+        (0, _) => '.',
+        (_, count) if lost >= count => 'X',
+        (_, count) => char::from(b'0' + (lost as f64 * 10.0 / count as f64).min(9.0) as u8),
     };
-    let ready_mark = |micros: u64| ['.', '1', '2', '3'][(micros.max(1).ilog10().saturating_sub(3) as usize).min(3)];
+    let ready_mark = |_, micros: u64| ['.', '1', '2', '3'][(micros.max(1).ilog10().saturating_sub(3) as usize).min(3)];
     let matrices = [
         grid(mesh, &mesh.lost, "Lost", ". none, 0 to 9 tenths, X all", &units::count, &loss_mark),
         grid(
@@ -87,7 +88,7 @@ fn grid(
     title: &str,
     legend: &str,
     number: &dyn Fn(u64) -> String,
-    mark: &dyn Fn(u64) -> char,
+    mark: &dyn Fn(usize, u64) -> char,
 ) -> String {
     let (ranks, is_small) = (mesh.ranks.len().min(RANKS_WITH_MARKS), mesh.ranks.len() <= RANKS_WITH_NUMBERS);
     let host =
@@ -106,7 +107,7 @@ fn grid(
             let text = match is_small {
                 _ if column == sender as usize => String::new(),
                 true => shown(value, number),
-                false => shown(value, |value| mark(value).into()),
+                false => shown(value, |value| mark(row, value).into()),
             };
             format!("{text:>0$}", if is_small { 9 } else { 1 })
         };

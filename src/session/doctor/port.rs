@@ -10,8 +10,8 @@ use crate::{
     rdma::{Device, PortState},
     report::units,
     session::{
+        endpoint::listeners::ReceiveQueues,
         membership, queues,
-        recv::listeners::DataQueues,
         station::{Setup, Station},
         unblock,
     },
@@ -73,7 +73,7 @@ pub async fn exercise(
     let station = needed(checks, "bind", opened)?;
 
     let mut shrunk = Vec::new();
-    let fitted = queues::fit(&station, &mut shrunk, |share| DataQueues::open(&station, None, share).map(drop));
+    let fitted = queues::fit(&station, &mut shrunk, |share| ReceiveQueues::open(&station, None, share).map(drop));
     let fitted = needed(checks, "memlock", fitted);
     if fitted.is_some() {
         let whole = || Ok(format!("a receiver's queues fit, under {}", host::memlock_limit()));

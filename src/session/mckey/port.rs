@@ -34,6 +34,7 @@ pub fn open(options: &Options, console: &dyn Console) -> Result<Station> {
         interval: None,
     })?;
 
+    station.move_near_adapter();
     let (bytes, mtu_bytes) = (options.bytes, station.local.mtu_bytes as usize);
     if bytes > mtu_bytes {
         console.line(&format!("mckey: message_size {bytes} is larger than active mtu {mtu_bytes}"));

@@ -6,8 +6,8 @@ use super::{TURN, Test};
 use crate::{
     datapath::now,
     diagnosis::mckey,
-    rdma::{self, Attachment, CountingRing, Wakeup},
-    session::{Result, interrupt::Interrupt},
+    rdma::{self, Attachment, CountingRing},
+    session::{Result, interrupt::Interrupt, wakeup::Wakeup},
 };
 
 /// How long the loop keeps polling after data. An interrupt costs about as much.
@@ -30,7 +30,7 @@ pub async fn run(test: &Test<'_>, interrupt: &mut Interrupt, rings: Vec<Counting
     let mut counters = Vec::new();
     for (ring, group) in rings.into_iter().zip(&test.membership.groups) {
         let attachment = (!options.send_only).then(|| ring.ring().queue_pair().attach(group.route)).transpose()?;
-        let wakeup = rdma::wakeup(ring.ring())?;
+        let wakeup = Wakeup::new(ring.ring())?;
         counters.push(CountingQp { _attachment: attachment, wakeup, ring, missing: options.count, odd: 0 });
     }
     let transfer =
@@ -101,14 +101,8 @@ impl CountingQp {
 
 async fn any_completion(counters: &[&mut CountingQp]) {
     poll_fn(|context| {
-        let mut woken = Poll::Pending;
-        for counter in counters {
-            if let Poll::Ready(ready) = counter.wakeup.poll_read_ready(context) {
-                woken = Poll::Ready(());
-                ready.into_iter().for_each(|mut ready| ready.clear_ready());
-            }
-        }
-        woken
+        let woken = counters.iter().filter(|counter| counter.wakeup.poll_next(context).is_ready()).count();
+        if woken > 0 { Poll::Ready(()) } else { Poll::Pending }
     })
     .await;
 }

@@ -1,170 +1,189 @@
-//! `settle`: an ordinary run finds the receivers, and in place of a blast makes trial after trial with them.
+//! `settle`: a run whose work is trials. This file chooses their groups, and watches the SA and the switches.
 
 mod switch_watch;
-mod trial;
 
 use std::time::Duration;
 
-use switch_watch::SwitchWatch;
-use trial::Bench;
+use switch_watch::{Sighting, SwitchWatch, Watching};
 
 use super::{
-    Draft, Observer, Result, conclude,
-    interrupt::Interrupt,
-    send::{self, driver::Driver, results},
-    station::Station,
+    Result, conclude,
+    endpoint::Endpoint,
+    lead::{self, leader},
+    process::Process,
+    sa_watch::SaWatch,
     unblock,
 };
 use crate::{
-    datapath::now,
-    diagnosis::settle,
+    diagnosis::{Finding, settle},
     fabric::membership::Sa,
-    model::{GroupName, JoinOrder, Lid, LinkLayer, Standing},
+    model::{GroupName, JoinOrder, Lid, LinkLayer, Port, Standing},
     protocol::{
-        message::{Sequel, Total, Totals},
-        sender::Trouble,
+        action::{Event, Refusal, TrialTimes},
+        leader::{
+            Schedule,
+            trials::{TrialPlan, Trials},
+        },
+        message::NextRun,
     },
     report::{
-        Report, Role, SaStatus,
-        settle::{Settle, Trial},
-        units,
+        Report, Role, SaStatus, micros,
+        settle::{Settle, SwitchTime, Trial, TrialOutcome},
     },
 };
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    pub trials: u32,
-    pub order: JoinOrder,
-    /// The pause between trials.
-    pub gap: Duration,
-    pub trial_timeout: Duration,
+    pub plan: TrialPlan,
     /// Taken in turn from a random one, so that two users of one range seldom meet.
-    pub groups: Vec<GroupName>,
-    pub send_only: bool,
+    pub range: Vec<GroupName>,
     pub watch_switches: bool,
+    pub run: lead::Options,
 }
 
-/// `meeting` is the run in which the sender finds its receivers.
-pub async fn run(
-    mut station: Station,
-    meeting: &send::Options,
-    options: &Options,
-    mut interrupt: Interrupt,
-    observer: &dyn Observer,
-) -> anyhow::Result<Report> {
-    let mut report = Draft::new(Role::Settle);
-    station.describe_in(&mut report);
-    report.gates = Some(meeting.gates);
-    let mut driver =
-        match send::open(&mut station, &mut interrupt, observer, fastrand::u32(..), meeting, &mut report).await {
-            Ok(driver) => driver,
-            Err(stop) => return conclude(&mut report, Err(stop)).map(|()| report.report),
-        };
-    let join = driver.join_times();
-    let mut outcome = driver.await_readiness(join.1, &report).await;
-    if outcome.is_ok() {
-        driver.machine.begin_blast(now());
-        outcome = make_trials(&mut driver, options, &mut report).await;
-    }
-    if outcome.is_ok() {
-        // The receivers' accounts are empty, but closing them ends their runs in good order.
-        driver.machine.end_blast(now(), Totals(vec![Total::default()]));
-        outcome = driver.collect(false, &report).await.and(driver.ask_fabric(&mut report).await);
-    }
-    results::record(&mut driver, join, &Default::default(), &mut report);
-    report.deliveries.clear();
-    report.findings.extend(report.report.settle.iter().flat_map(|trials| settle::judge(trials, &meeting.gates)));
-    conclude(&mut report, outcome)?;
-    driver.finish(&report, Sequel::None).await;
-    Ok(report.report)
+/// What the trials share, and the watches of the one under way.
+#[derive(Default)]
+struct Watches {
+    finished: Vec<Trial>,
+    findings: Vec<Finding>,
+    /// Where in the range to look for the next groups; `None` before the first trial.
+    next_group: Option<usize>,
+    asks_sa: bool,
+    switches: Option<SwitchWatch>,
+    trial: Trial,
+    sa: Option<SaWatch>,
+    watching: Option<Watching>,
+    sightings: Vec<Sighting>,
 }
 
-async fn make_trials(driver: &mut Driver<'_>, options: &Options, report: &mut Report) -> Result<()> {
-    let bench = prepare(driver, options).await?;
-    let mut groups = options.groups.iter().copied().cycle().skip(fastrand::usize(..options.groups.len()));
-    let mut trials = Vec::<Trial>::new();
-    let mut make_all = async || {
-        for number in 0..options.trials {
-            let resume_at = now() + if number == 0 { Duration::ZERO } else { options.gap };
-            let rested = driver.turn_until(|driver, until| {
-                let last = trials
-                    .last()
-                    .map(|trial| trial.first_delivery_us.map_or("never".into(), |time| units::time(time as f64)));
-                driver.observer.progress(&|| {
-                    format!(
-                        "trial {} of {}; the last delivered after: {}",
-                        number + 1,
-                        options.trials,
-                        last.as_deref().unwrap_or("-")
-                    )
-                });
-                *until = resume_at;
-                (now() >= resume_at).then_some(())
-            });
-            rested.await.map_err(|halt| driver.stop_for(halt))?;
-            let group = fresh_group(driver, &bench, groups.by_ref().take(options.groups.len())).await?;
-            trials.push(trial::run(driver, &bench, number, group).await?);
+pub async fn run(process: &mut Process<'_>, options: &Options) -> anyhow::Result<Report> {
+    let (mut draft, port) = (process.draft(Role::Settle), process.station.local.port.clone());
+    draft.report.gates = Some(options.run.gates);
+    let schedule = |run| Schedule::Trials(Box::new(Trials::new(run, port, options.plan)));
+    let mut endpoint = match options.run.open(process, schedule).await {
+        Ok(endpoint) => endpoint,
+        Err(stop) => return Ok(conclude(draft, Err(stop))?.report),
+    };
+    let mut watches = Watches::default();
+    let on_event = async |endpoint: &mut Endpoint<'_, '_>, event| watches.take(endpoint, options, event).await;
+    let outcome = lead::measure(&mut endpoint, &options.run, &mut draft, on_event).await;
+    draft.findings.append(&mut watches.findings);
+    if watches.next_group.is_some() {
+        let study = Settle::new(options.plan.order, options.plan.timeout, watches.finished, watches.asks_sa);
+        draft.findings.extend(settle::judge(&study, &options.run.gates));
+        draft.report.settle = Some(study);
+    }
+    let draft = conclude(draft, outcome)?;
+    lead::finish(endpoint, &draft, NextRun::None, 0).await;
+    Ok(draft.report)
+}
+
+fn receivers(endpoint: &Endpoint) -> Vec<Port> {
+    let gated = leader(endpoint).roster.members().iter().filter(|member| member.standing == Standing::Gated);
+    gated.map(|member| member.identity.port.clone()).collect()
+}
+
+impl Watches {
+    async fn take(&mut self, endpoint: &mut Endpoint<'_, '_>, options: &Options, event: Event) -> Result<()> {
+        match event {
+            Event::GroupsWanted => {
+                if self.next_group.is_none() {
+                    self.prepare(endpoint, options).await?;
+                }
+                let first = self.fresh_groups(endpoint, options).await?;
+                let open_sa = || SaWatch::open(&endpoint.process.station, options.plan.timeout);
+                self.sa = self.asks_sa.then(open_sa).transpose()?;
+                endpoint.node.trials().into_iter().for_each(|trials| trials.use_groups(first));
+            }
+            Event::TrialJoined(last_ports) => {
+                let Some(route) = endpoint.trial_route(leader(endpoint).plan.run) else { return Ok(()) };
+                (self.trial.mgid, self.trial.mlid) = (Some(route.gid()), endpoint.group().mlid.map(|_| route.lid()));
+                if let Some(sa) = &mut self.sa {
+                    last_ports.iter().for_each(|port| sa.confirm(route.gid(), port));
+                }
+                self.watching = self.switches.as_ref().map(|switches| switches.start(route.lid(), receivers(endpoint)));
+            }
+            Event::TrialMeasured(patience) => {
+                self.sightings = endpoint.during(self.finish_watches(patience)).await?;
+                endpoint.node.trials().into_iter().for_each(|trials| trials.watched());
+            }
+            Event::TrialEnded(times) => self.record(times),
+            _ => {}
         }
         Ok(())
-    };
-    let outcome = make_all().await;
-    report.settle = Some(Settle::new(options.order, options.trial_timeout, trials, bench.asks_sa));
-    outcome
-}
-
-async fn prepare<'a>(driver: &mut Driver<'_>, options: &'a Options) -> Result<Bench<'a>> {
-    let gated = driver.machine.roster().members().iter().filter(|member| member.standing == Standing::Gated);
-    let receivers: Vec<_> = gated.map(|member| (member.id, member.identity.port.clone())).collect();
-    if options.order == JoinOrder::Traffic && receivers.len() == 1 {
-        driver.findings.push(settle::traffic_without_tree());
     }
-    if driver.station.local.port.link_layer == LinkLayer::Ethernet {
-        driver.findings.push(settle::no_sa_phase());
-    }
-    let mlid = driver.joined.as_ref().map_or(Lid(0), |(_, membership)| membership.first_route().lid());
-    let switches = if options.watch_switches {
-        let ports = receivers.iter().map(|(_, port)| port.clone()).collect();
-        let opened = SwitchWatch::open(driver.station.clone(), mlid, ports);
-        driver.meanwhile(opened).await.map_err(|halt| driver.stop_for(halt))?
-    } else {
-        Err(settle::switches_not_watched())
-    };
-    let switches = switches.map_err(|finding| driver.findings.push(finding)).ok();
-    Ok(Bench { options, receivers, asks_sa: driver.sa.status() == SaStatus::Confirmed, switches })
-}
 
-/// The first candidate that the SA does not know. One that exists is not fresh, and may be someone's live feed.
-async fn fresh_group(
-    driver: &mut Driver<'_>,
-    bench: &Bench<'_>,
-    candidates: impl Iterator<Item = GroupName>,
-) -> Result<GroupName> {
-    for group in candidates {
-        let meeting = driver.joined.as_ref().map(|(_, membership)| membership.first_route().gid());
-        let mgid = meeting.and_then(|meeting| group.mgid_beside(meeting)).filter(|_| bench.asks_sa);
-        let Some(mgid) = mgid else { return Ok(group) };
-        let station = driver.station.clone();
-        let known = unblock(move || Sa::open(&station.local, &station.setup.keys)?.group(mgid));
-        if !matches!(driver.meanwhile(known).await.map_err(|halt| driver.stop_for(halt))?, Ok(Some(_))) {
-            return Ok(group);
+    async fn prepare(&mut self, endpoint: &mut Endpoint<'_, '_>, options: &Options) -> Result<()> {
+        let (station, ports) = (endpoint.process.station.clone(), receivers(endpoint));
+        self.next_group = Some(fastrand::usize(..options.range.len()));
+        self.asks_sa = endpoint.sa.status() == SaStatus::Confirmed;
+        let is_alone = options.plan.order == JoinOrder::Traffic && ports.len() == 1;
+        self.findings.extend(is_alone.then(settle::traffic_without_tree));
+        self.findings.extend((station.local.port.link_layer == LinkLayer::Ethernet).then(settle::no_sa_phase));
+        let switches = match options.watch_switches {
+            true => endpoint.during(SwitchWatch::open(station, endpoint.group().mlid.unwrap_or(Lid(0)), ports)).await?,
+            false => Err(settle::switches_not_watched()),
+        };
+        self.switches = switches.map_err(|finding| self.findings.push(finding)).ok();
+        Ok(())
+    }
+
+    /// The first of the next groups that the SA does not know. One that exists may be someone's live feed.
+    async fn fresh_groups(&mut self, endpoint: &mut Endpoint<'_, '_>, options: &Options) -> Result<GroupName> {
+        let blocks: Vec<_> = options.range.chunks_exact(options.plan.groups.into()).collect();
+        for index in (self.next_group.unwrap_or_default()..).take(blocks.len()) {
+            let (block, station) = (blocks[index % blocks.len()], endpoint.process.station.clone());
+            let mgids = block.iter().filter_map(|group| group.mgid_beside(endpoint.group().mgid));
+            let mgids: Vec<_> = mgids.filter(|_| self.asks_sa).collect();
+            let any_exists = move || {
+                let Ok(mut sa) = Sa::open(&station.local, &station.setup.keys) else { return false };
+                mgids.into_iter().any(|mgid| matches!(sa.group(mgid), Ok(Some(_))))
+            };
+            if !self.asks_sa || !endpoint.during(unblock(any_exists)).await? {
+                self.next_group = Some(index + 1);
+                return Ok(block[0]);
+            }
         }
+        Err(settle::no_fresh_group().into())
     }
-    Err(settle::no_fresh_group().into())
-}
 
-/// Stops the trials when a receiver has gone, or hears another program.
-fn check_receivers(driver: &Driver, count: usize) -> Result<()> {
-    if let Some(trouble @ Trouble::GroupInUse { .. }) = driver.machine.trouble() {
-        return Err(results::explain(driver, trouble, &Report::new(Role::Settle)));
+    async fn finish_watches(&mut self, patience: Duration) -> Vec<Sighting> {
+        let listed = async {
+            while let Some(sa) = self.sa.as_mut().filter(|sa| !sa.is_settled()) {
+                sa.changed().await;
+            }
+        };
+        let seen = async { Some(self.watching.take()?.finish(patience).await) };
+        tokio::join!(tokio::time::timeout(patience, listed), seen).1.unwrap_or_default()
     }
-    if driver.machine.roster().census().heard == count {
-        return Ok(());
+
+    fn record(&mut self, times: TrialTimes) {
+        let (mut trial, listed_at) =
+            (std::mem::take(&mut self.trial), self.sa.take().and_then(|sa| sa.all_confirmed_at()));
+        if let Some((zero, took)) = times.last_join {
+            let since = |time: Duration| micros(time.saturating_sub(zero));
+            let timed = |seen: Sighting| SwitchTime {
+                switch: seen.switch,
+                programmed_us: seen.open_at.map(since),
+                programmed_min_us: since(seen.closed_at),
+            };
+            (trial.join_us, trial.sa_visible_us) = (Some(micros(took)), listed_at.map(since));
+            trial.switches = self.sightings.drain(..).map(timed).collect();
+            let programmed = trial.switches.iter().map(|switch| switch.programmed_us);
+            trial.programmed_us = programmed.reduce(|one, other| Some(one?.max(other?))).flatten();
+        }
+        (trial.first_delivery_min_us, trial.first_delivery_us) =
+            times.first_delivery.map(|first| (micros(first.min), micros(first.max))).unzip();
+        (trial.probes_lost_later, trial.unreached) = (times.probes_lost_later, times.unreached);
+        trial.leave_us = times.flow_after_leave.map(micros);
+        trial.outcome = match (&times.refusal, times.first_delivery) {
+            (Some(_), _) => TrialOutcome::Refused,
+            (None, Some(_)) => TrialOutcome::Delivered,
+            (None, None) => TrialOutcome::TimedOut,
+        };
+        if let Some(Refusal::Follower(port, reason)) = times.refusal {
+            self.findings.push(settle::receiver_refused(&port, &reason));
+        }
+        self.finished.push(trial);
     }
-    let gone = driver
-        .machine
-        .roster()
-        .members()
-        .iter()
-        .find(|member| member.standing == Standing::Gated && !member.is_present());
-    Err(settle::receiver_gone(gone.map(|member| &member.identity.port)).into())
 }

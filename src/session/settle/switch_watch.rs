@@ -41,7 +41,7 @@ pub struct SwitchWatch(Arc<Mutex<Tracer>>);
 /// Dropping it ends the watching.
 pub struct Watching {
     stop: Arc<AtomicBool>,
-    pub sightings: JoinHandle<Vec<Sighting>>,
+    sightings: JoinHandle<Vec<Sighting>>,
 }
 
 impl SwitchWatch {
@@ -67,14 +67,19 @@ impl SwitchWatch {
 }
 
 impl Watching {
-    pub fn stop(&self) {
+    /// Gives the switches `patience` more to be programmed.
+    pub async fn finish(mut self, patience: Duration) -> Vec<Sighting> {
+        if let Ok(sightings) = tokio::time::timeout(patience, &mut self.sightings).await {
+            return sightings.unwrap_or_default();
+        }
         self.stop.store(true, Relaxed);
+        (&mut self.sightings).await.unwrap_or_default()
     }
 }
 
 impl Drop for Watching {
     fn drop(&mut self) {
-        self.stop();
+        self.stop.store(true, Relaxed);
     }
 }
 

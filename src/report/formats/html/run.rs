@@ -165,7 +165,7 @@ fn latency(report: &Report) -> Markup {
     let lines = latencies.into_iter().map(|at| {
         let times = [at.min_us, at.p50_us, at.p90_us, at.p99_us, at.p999_us, at.p9999_us, at.max_us];
         let points = (0..).zip(times).filter_map(|(step, time)| Some((f64::from(step), time?)));
-        Line { name: at.receiver.to_string(), points: points.collect() }
+        Line { name: at.name(), points: points.collect() }
     });
     let lines: Vec<_> = lines.collect();
     let steps = (0..).zip(["min", "50", "90", "99", "99.9", "99.99", "max"]);

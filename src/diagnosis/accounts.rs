@@ -1,0 +1,100 @@
+//! Turns one follower's account into deliveries, outages and latencies. Both ends of every command use it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Draft, Finding, rate};
+use crate::{
+    measure::latency::EchoRecord,
+    model::{Incident, Lid, Parameters, Port, Standing, congestion::Snapshot},
+    protocol::{
+        account::Account,
+        message::{MemberId, Totals},
+    },
+    report::{Congestion, Delivery, Environment, Latency, Outage, Receiver, Role, SaStatus},
+};
+
+/// What a follower tells its leader besides the counts. Only a rank of a mesh fills in more than the first two.
+#[derive(Default, Serialize, Deserialize)]
+pub struct HostDetails {
+    pub environment: Option<Environment>,
+    pub snapshot: Option<Snapshot>,
+    pub leaf_lid: Option<Lid>,
+    pub sa: Option<SaStatus>,
+    pub findings: Vec<Finding>,
+    pub blast: Option<BlastRecord>,
+}
+
+/// What a source knows of its own blast.
+#[derive(Serialize, Deserialize)]
+pub struct BlastRecord {
+    pub totals: Totals,
+    /// On the source's clock.
+    pub began: Duration,
+    /// From the first post of any QP to the end of the last.
+    pub span: Duration,
+    /// Since it began.
+    pub incidents: Vec<Incident>,
+    pub echoes: EchoRecord,
+}
+
+/// A source of a run.
+pub struct Origin<'a> {
+    pub port: &'a Port,
+    pub nonce: u32,
+    /// `None` when it vanished without giving them.
+    pub totals: Option<&'a Totals>,
+    pub blast: Option<&'a BlastRecord>,
+}
+
+/// A follower of a run.
+#[derive(Clone, Copy)]
+pub struct Recipient<'a> {
+    pub id: MemberId,
+    pub port: &'a Port,
+    pub standing: Standing,
+}
+
+impl HostDetails {
+    pub fn parse(json: &str) -> Self {
+        serde_json::from_str(json).unwrap_or_default()
+    }
+
+    pub fn add_to(&mut self, draft: &mut Draft, to: Recipient, heard_us: Option<u64>) {
+        let (port, environment) = (to.port.clone(), self.environment.clone());
+        draft.report.receivers.push(Receiver { port: port.clone(), standing: to.standing, heard_us, environment });
+        draft.report.congestion.extend(self.snapshot.take().map(|snapshot| Congestion { port, snapshot }));
+    }
+}
+
+/// Returns the deliveries from each origin. The outages and the latencies go into the draft.
+pub fn read<'a>(
+    draft: &mut Draft,
+    parameters: &Parameters,
+    origins: impl Iterator<Item = &'a Origin<'a>>,
+    to: Recipient,
+    mut account: Account,
+) -> Vec<Vec<Delivery>> {
+    let mut heard = account.take_streams();
+    let from = |origin: &Origin| {
+        let streams = heard.close(origin.nonce, parameters.streams(), origin.totals);
+        let (incidents, end) =
+            (origin.blast.map_or(&[][..], |blast| &blast.incidents), origin.totals.map(Totals::span));
+        let timed = parameters.duration_us.is_some();
+        draft.report.outages.extend(Outage::list(to.port, &account, &streams, incidents, timed, end));
+        if let Some(echoes) = origin.blast.map(|blast| &blast.echoes).filter(|_| parameters.latency) {
+            let (answered, round_trips) = echoes.from(to.id);
+            draft.findings.extend(rate::echoes_missing(to.port, echoes.samples, answered));
+            let sender = (draft.report.role == Role::Mesh).then(|| origin.port.clone());
+            draft
+                .report
+                .latency
+                .push(Latency { sender, ..Latency::new(to.port.clone(), echoes.samples, answered, &round_trips) });
+        }
+        let delivery =
+            |stream| Delivery::new((origin.port, to.port), to.standing, parameters, origin.totals, (&account, stream));
+        streams.iter().map(delivery).collect()
+    };
+    origins.map(from).collect()
+}

@@ -1,0 +1,161 @@
+//! Fills a mesh's matrices one receiving rank at a time, so that only one account is decoded at once.
+
+use std::{collections::HashSet, time::Duration};
+
+use super::{
+    Draft, Finding,
+    accounts::{self, HostDetails, Origin, Recipient},
+    assess, gates, mesh, mesh_faults,
+};
+use crate::{
+    model::Standing,
+    protocol::{
+        DETAILED_PAIRS,
+        account::Account,
+        leader::{
+            Leader,
+            roster::{Departure, Member},
+            turns::Turns,
+        },
+        prober,
+    },
+    report::{
+        Delivery, SaStatus, Sent,
+        mesh::{Mesh, Rank},
+        micros,
+    },
+};
+
+pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
+    let (plan, parameters) = (&leader.plan, &leader.plan.terms.parameters);
+    let mut members = vec![None; plan.wanted.count()];
+    for member in leader.roster.members().iter().filter(|member| member.standing == Standing::Gated) {
+        members[member.identity.place.map_or(0, |place| place.rank().into())] = Some(member);
+    }
+    let details_of =
+        |member: &Option<&Member>| Some(HostDetails::parse(Account::decode_details((*member)?.account.as_ref()?)?));
+    let mut details: Vec<_> = members.iter().map(details_of).collect();
+    let ranks = (0..).zip(members.iter().zip(&mut details)).map(|(rank, (member, details))| {
+        member
+            .zip(details.as_mut())
+            .into_iter()
+            .for_each(|(member, details)| add_details(draft, rank, member, details));
+        Rank {
+            rank,
+            port: member.map(|member| member.identity.port.clone()),
+            link_rate_bits_per_s: details
+                .as_ref()
+                .and_then(|details| details.environment.as_ref()?.link_rate_bits_per_s),
+            leaf_lid: details.as_ref().and_then(|details| details.leaf_lid),
+        }
+    });
+    let ranks = ranks.collect();
+    let origin = |(row, &rank): (usize, &u16)| {
+        let (member, details) = (members[usize::from(rank)]?, details[usize::from(rank)].as_ref());
+        let (port, nonce, totals) = (&member.identity.port, member.identity.place?.nonce, member.totals.as_ref()?);
+        Some((
+            row,
+            Origin { port, nonce, totals: Some(totals), blast: details.and_then(|details| details.blast.as_ref()) },
+        ))
+    };
+    let origins: Vec<_> = turns.senders.iter().enumerate().filter_map(origin).collect();
+    let mut matrices = blank(turns, ranks, prober::mesh_gap(turns.senders.len(), parameters.streams()));
+
+    let (mut faulty, mut judged, mut absent) = (Vec::new(), Vec::new(), Vec::new());
+    for (rank, member) in members.iter().enumerate().filter_map(|(rank, member)| Some((rank, (*member)?))) {
+        let Some(account) = member.decode_account() else {
+            draft.report.missing_receivers.push(member.identity.port.host.clone());
+            absent.push(member);
+            continue;
+        };
+        let others = || origins.iter().filter(|(row, _)| usize::from(turns.senders[*row]) != rank);
+        let to = Recipient { id: member.id, port: &member.identity.port, standing: Standing::Gated };
+        let column = accounts::read(draft, parameters, others().map(|(_, origin)| origin), to, account);
+        let admits = |delivery: &Delivery| gates::admits(delivery, &plan.terms.gates);
+        for (&(row, _), pair) in others().zip(&column) {
+            matrices.expected[row] = Some(Delivery::sum(pair, |delivery| delivery.expected.unwrap_or(0)));
+            matrices.lost[row][rank] = Delivery::lost(pair);
+            matrices.join_to_ready_us[row][rank] = Delivery::slowest_ready(pair);
+            let rate = Delivery::rate_per_qp(pair, |delivery| delivery.messages_per_s);
+            matrices.messages_per_s[row][rank] = rate.map(|rate| rate.round() as u64);
+            faulty.extend((!pair.iter().all(admits)).then_some((matrices.senders[row], rank as u32)));
+        }
+        let column = column.concat();
+        keep_if_telling(&mut judged, assess::receiver(&draft.report, &column));
+        let room = DETAILED_PAIRS - draft.report.deliveries.len();
+        let wanted = |delivery: &Delivery| !matrices.deliveries_truncated || !admits(delivery);
+        draft.report.deliveries.extend(column.into_iter().filter(wanted).take(room));
+    }
+
+    let totals = origins.iter().filter_map(|(_, origin)| origin.totals);
+    let spans = totals.clone().map(|totals| totals.span());
+    let span = if turns.all_at_once { spans.max() } else { spans.reduce(Duration::saturating_add) };
+    let messages = totals.map(|totals| totals.messages()).fold(0, u64::saturating_add);
+    draft.report.sent = span.map(|span| Sent::new(parameters, messages, span));
+    let located = mesh_faults::locate(&mut matrices, &faulty, span.unwrap_or_default());
+    draft.report.mesh = Some(matrices);
+    let leading = absences(draft, leader, &members, &absent).chain(located).collect::<Vec<_>>();
+    draft.findings.splice(0..0, leading);
+    draft.findings.extend(judged.into_iter().flatten().chain(assess::run(&draft.report)));
+}
+
+fn blank(turns: &Turns, ranks: Vec<Rank>, probe_gap: Duration) -> Mesh {
+    let matrix = vec![vec![None; ranks.len()]; turns.senders.len()];
+    Mesh {
+        all_at_once: turns.all_at_once,
+        senders: turns.senders.iter().map(|&rank| rank.into()).collect(),
+        never_heard: ranks.iter().filter(|rank| rank.port.is_none()).map(|rank| rank.rank).collect(),
+        expected: vec![None; turns.senders.len()],
+        lost: matrix.clone(),
+        join_to_ready_us: matrix.clone(),
+        probe_gap_us: micros(probe_gap),
+        messages_per_s: matrix,
+        deliveries_truncated: turns.senders.len() * ranks.len() * turns.deliveries_per_pair > DETAILED_PAIRS,
+        suspects: Vec::new(),
+        ranks,
+    }
+}
+
+fn add_details(draft: &mut Draft, rank: u32, member: &Member, details: &mut HostDetails) {
+    let port = &member.identity.port;
+    details.add_to(draft, Recipient { id: member.id, port, standing: Standing::Gated }, None);
+    if let Some(readiness) = draft.report.readiness.as_mut().filter(|_| rank > 0) {
+        match details.sa.unwrap_or(SaStatus::Unavailable) {
+            SaStatus::Confirmed => readiness.sa.confirmed_ports.push(port.gid),
+            status => readiness.sa.status = status,
+        }
+    }
+    mesh::merge(&mut draft.findings, &port.host, std::mem::take(&mut details.findings));
+}
+
+/// Only a few receivers get findings of their own, but one that fails is always among them.
+fn keep_if_telling(judged: &mut Vec<Vec<Finding>>, findings: Vec<Finding>) {
+    let fails = |findings: &Vec<Finding>| findings.iter().any(Finding::is_error);
+    if !findings.is_empty() && (judged.len() < mesh::MOST_LISTED || fails(&findings) && !judged.iter().any(fails)) {
+        judged.push(findings);
+    }
+}
+
+/// Ranks that never came, that went away, or that share a port.
+fn absences(
+    draft: &Draft,
+    leader: &Leader,
+    members: &[Option<&Member>],
+    absent: &[&Member],
+) -> impl Iterator<Item = Finding> + use<> {
+    let is_rank = |member: &Member, rank| member.identity.place.is_some_and(|place| place.rank() == rank);
+    let came_later = |rank| leader.roster.members().iter().any(|member| is_rank(member, rank));
+    let heard = || members.iter().flatten();
+    let hosts = |unreachable: bool| {
+        let chosen = absent.iter().filter(|member| (member.departure == Some(Departure::NoUnicast)) == unreachable);
+        Vec::from_iter(chosen.map(|member| member.identity.port.host.clone()))
+    };
+    let ports: HashSet<_> = heard().map(|member| member.identity.port_key).collect();
+    let findings = [
+        mesh::ranks_not_heard(&draft.report, came_later, leader.plan.timeout),
+        mesh::ranks_unreachable(&hosts(true)),
+        mesh::ranks_silent(&hosts(false)),
+        mesh::shared_ports(heard().count(), ports.len(), leader.plan.local_port_key.is_none()),
+    ];
+    findings.into_iter().flatten()
+}

@@ -1,0 +1,190 @@
+//! A follower's data QPs and their threads.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use tokio::sync::mpsc;
+
+use crate::{
+    datapath::{
+        self,
+        listen::{Addresses, Listener, Signals},
+        now,
+    },
+    diagnosis::{host, settle},
+    model::{Gid, Lid},
+    protocol::{
+        message::MemberId,
+        tally::{Lanes, Notice, SharedTally, Tally},
+        wire::RunId,
+    },
+    rdma::{self, Attachment, GRH_BYTES, QueuePair, RecvRing, Route, SendRing, Shape},
+    session::{
+        Result,
+        membership::{Joined, Membership},
+        queues::Share,
+        station::Station,
+    },
+};
+
+const DEPTH: usize = 4096;
+/// A default run, 1,000 messages, fits whole with its probes, however late the receiver wakes.
+const LEAST_DEPTH: usize = 1200;
+/// All receive buffers together, which leaves room under an 8 MiB memlock limit for the rest.
+const BUFFER_BYTES: usize = 6 << 20;
+const ECHO_DEPTH: usize = 64;
+/// Control packets on their way from the threads. More are dropped, and repeated by the protocol.
+const FORWARDED: usize = 4096;
+const NOTICES_AT_ONCE: usize = 64;
+
+/// What the receive loops need to know of their process.
+#[derive(Clone, Copy)]
+pub struct Listening {
+    pub id: MemberId,
+    /// What this process sends, if it is a source too.
+    pub own: Option<RunId>,
+    pub queue_depth: Option<usize>,
+}
+
+pub struct ReceiveQueues(Vec<(SendRing, RecvRing)>);
+
+impl ReceiveQueues {
+    pub fn open(station: &Station, depth: Option<usize>, share: Share) -> rdma::Result<Self> {
+        let (qps, mtu_bytes) = (usize::from(station.setup.qps), station.local.mtu_bytes as usize);
+        let depth = depth.unwrap_or((BUFFER_BYTES / qps / (mtu_bytes + 4 * GRH_BYTES)).clamp(LEAST_DEPTH, DEPTH));
+        let shape = Shape {
+            send_depth: share.of(ECHO_DEPTH),
+            send_bytes: 64,
+            usual_bytes: 64,
+            recv_depth: share.of(depth.min(station.limits.queue_depth)),
+            recv_bytes: mtu_bytes,
+            block_loopback: false,
+        };
+        (0..qps).map(|_| QueuePair::open(&station.adapter, shape)).collect::<rdma::Result<_>>().map(Self)
+    }
+}
+
+/// The receiving QPs, their threads and their groups. Dropping it stops the threads and waits for them.
+pub struct Listeners {
+    /// Each with the lane that it came from.
+    notices: mpsc::Receiver<rdma::Result<(usize, Notice)>>,
+    signals: Arc<Signals>,
+    addresses: Addresses,
+    id: MemberId,
+    tallies: Vec<SharedTally>,
+    pairs: Vec<Arc<QueuePair>>,
+    attached: HashMap<(Gid, Lid), Vec<Attachment>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Listeners {
+    pub fn start(
+        station: &Station,
+        listening: Listening,
+        queues: ReceiveQueues,
+        addresses: &Addresses,
+    ) -> Result<(Self, Lanes)> {
+        let tally =
+            |(_, ring): &(_, RecvRing)| SharedTally::new(Tally::new(station.session(), listening.own, ring.depth()));
+        let mut listeners = Self {
+            notices: mpsc::channel(1).1,
+            signals: Signals::new()?,
+            addresses: addresses.clone(),
+            id: listening.id,
+            tallies: queues.0.iter().map(tally).collect(),
+            pairs: Vec::new(),
+            attached: HashMap::new(),
+            threads: Vec::new(),
+        };
+        listeners.spawn(station, queues)?;
+        let lanes = Lanes::new(listeners.tallies.clone());
+        Ok((listeners, lanes))
+    }
+
+    /// What the loops have passed on, or the fault that ended one.
+    pub async fn next(&mut self) -> rdma::Result<Vec<(usize, Notice)>> {
+        let mut notices = Vec::new();
+        if self.notices.recv_many(&mut notices, NOTICES_AT_ONCE).await == 0 {
+            // Every loop has ended, and has told its fault already.
+            return std::future::pending().await;
+        }
+        notices.into_iter().collect()
+    }
+
+    /// Starts a loop on each QP. After an outage the counts go on.
+    pub fn spawn(&mut self, station: &Station, queues: ReceiveQueues) -> Result<()> {
+        let (outbox, notices) = mpsc::channel(FORWARDED);
+        (self.notices, self.signals) = (notices, Signals::new()?);
+        for (lane, ((sends, ring), tally)) in queues.0.into_iter().zip(self.tallies.clone()).enumerate() {
+            self.pairs.push(ring.queue_pair().clone());
+            let (echoes, signals) = ((lane == 0).then_some((self.id, sends)), self.signals.clone());
+            let (addresses, outbox) = (self.addresses.clone(), outbox.clone());
+            let listener = Listener { ring, echoes, tally, signals, addresses };
+            self.threads.push(datapath::spawn("recv", lane, &station.setup.cpus, move || {
+                if let Err(error) = listener.run(|notice| drop(outbox.try_send(Ok((lane, notice))))) {
+                    let _ = outbox.blocking_send(Err(error));
+                }
+            })?);
+        }
+        Ok(())
+    }
+
+    /// Attaches to every group, and returns when each was done: librdmacm attaches before it gives a join event, so
+    /// that is when an application's join ends. An attachment that still fits is kept, so a rejoin drops nothing.
+    pub fn follow(&mut self, station: &Station, membership: &Membership) -> Result<Vec<Duration>> {
+        self.signals.over_ipv4.store(membership.first_route().is_over_ipv4(), Relaxed);
+        let mut previous = std::mem::take(&mut self.attached);
+        let attach = |group: &Joined| {
+            let key = (group.route.gid(), group.route.lid());
+            let attached = previous.remove(&key).map_or_else(|| self.attach(station, group.route), Ok)?;
+            self.attached.insert(key, attached);
+            Ok(now())
+        };
+        membership.groups.iter().map(attach).collect()
+    }
+
+    /// Returns whether an outage broke a QP, so that all must be made again.
+    pub fn stop_if_broken(&mut self) -> bool {
+        let broken = self.threads.len() < self.tallies.len() || self.threads.iter().any(JoinHandle::is_finished);
+        if broken {
+            self.stop();
+        }
+        broken
+    }
+
+    /// Attaches to one more group, for as long as the result is kept.
+    pub fn attach_extra(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
+        if self.attached.contains_key(&(group.gid(), group.lid())) {
+            return Err(settle::own_group().into());
+        }
+        self.attach(station, group)
+    }
+
+    fn attach(&self, station: &Station, group: Route) -> Result<Vec<Attachment>> {
+        self.pairs.iter().map(|pair| pair.attach(group)).collect::<rdma::Result<_>>().map_err(|error| {
+            let (device, limits) = (&station.local.port.device, station.limits);
+            host::attach_failed(error, device, limits.multicast_groups, limits.qps_per_group).into()
+        })
+    }
+
+    fn stop(&mut self) {
+        self.signals.stop();
+        self.notices.close();
+        for thread in self.threads.drain(..) {
+            // A panic has been printed already.
+            let _ = thread.join();
+        }
+        self.attached.clear();
+        self.pairs.clear();
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
