@@ -79,7 +79,7 @@ impl Adapter {
 
 impl Drop for Adapter {
     fn drop(&mut self) {
-        // SAFETY: everything made in the domain holds the adapter, so nothing is left in it.
+        // SAFETY: whatever uses the domain holds the adapter, and the call refuses if something was leaked in it.
         unsafe { ibv_dealloc_pd(self.domain()) };
     }
 }

@@ -82,7 +82,8 @@ impl AddressHandle {
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
-        // SAFETY: a send ring holds the handle until its sends have completed or its queue pair is gone.
+        // SAFETY: no send in flight uses it. A send ring holds the handle until its sends have completed, or leaves it
+        // to the queue pair, which holds it until it is destroyed.
         unsafe { ibv_destroy_ah(self.raw()) };
     }
 }

@@ -18,7 +18,7 @@ struct Channel(NonNull<ibv_comp_channel>);
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its one queue is destroyed first.
+        // SAFETY: the channel is live, and the call refuses if its queue could not be destroyed.
         unsafe { ibv_destroy_comp_channel(self.0.as_ptr()) };
     }
 }
@@ -107,7 +107,7 @@ pub(super) fn completion_space(count: usize) -> Box<[MaybeUninit<ibv_wc>]> {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: its queue pair is destroyed first, and no event is unacknowledged.
+        // SAFETY: no event is unacknowledged, and the call refuses if its queue pair could not be destroyed.
         unsafe { ibv_destroy_cq(self.raw()) };
     }
 }

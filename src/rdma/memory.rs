@@ -56,10 +56,10 @@ impl Slots {
 
 impl Drop for Slots {
     fn drop(&mut self) {
-        // SAFETY: the owning queue pair was destroyed first, so the adapter is done with the memory.
-        unsafe {
-            ibv_dereg_mr(self.region.as_ptr());
-            dealloc(self.base.as_ptr(), self.layout);
+        // SAFETY: the region is live, and nothing uses it after this.
+        if unsafe { ibv_dereg_mr(self.region.as_ptr()) } == 0 {
+            // SAFETY: the adapter has lost its access. Had it not, the memory would be leaked.
+            unsafe { dealloc(self.base.as_ptr(), self.layout) };
         }
     }
 }

@@ -1,11 +1,14 @@
 //! A UD queue pair with its completion queues and buffers.
 
-use std::{mem::zeroed, sync::Arc};
+use std::{
+    mem::{self, zeroed},
+    sync::{Arc, OnceLock},
+};
 
 use rdma_sys::*;
 
 use super::{
-    Adapter, CmId, CountingRing, GRH_BYTES, RecvRing, Result, Route, SendRing, check,
+    Adapter, AddressHandle, CmId, CountingRing, GRH_BYTES, RecvRing, Result, Route, SendRing, check,
     completion::{CompletionQueue, WakingQueue},
     memory::{CACHE_LINE, Slots},
 };
@@ -39,6 +42,8 @@ pub struct QueuePair {
     pub(super) send_slots: Slots,
     pub(super) recv_slots: Slots,
     pub(super) inline_bytes: usize,
+    /// The handles of the sends that were in flight when the send ring was dropped.
+    pub(super) handles_in_flight: OnceLock<Vec<Arc<AddressHandle>>>,
 }
 
 // SAFETY: verbs calls are thread-safe, and each ring alone touches its half of the buffers.
@@ -92,7 +97,9 @@ impl QueuePair {
             bytes @ 1..=INLINE_BYTES => create(bytes).or_else(|_| create(0)),
             _ => create(0),
         }?;
-        let pair = Arc::new(Self { id, send_queue, recv_queue, send_slots, recv_slots, inline_bytes });
+        let handles_in_flight = OnceLock::new();
+        let pair =
+            Arc::new(Self { id, send_queue, recv_queue, send_slots, recv_slots, inline_bytes, handles_in_flight });
         Ok((SendRing::new(pair.clone(), shape), RecvRing::new(pair, shape, recv_buffers)?))
     }
 
@@ -118,7 +125,10 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: rings and attachments hold the queue pair, so none is left.
-        unsafe { rdma_destroy_qp(self.id.raw()) }
+        // `rdma_destroy_qp` does the same for a queue pair with our own queues, but hides a failure.
+        if unsafe { ibv_destroy_qp(mem::take(&mut (*self.id.raw()).qp)) } != 0 {
+            mem::forget(self.handles_in_flight.take());
+        }
     }
 }
 

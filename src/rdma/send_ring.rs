@@ -23,7 +23,6 @@ struct Request {
 }
 
 pub struct SendRing {
-    /// Declared first, so that the queue pair can go before the handles that its sends use.
     pair: Arc<QueuePair>,
     /// One for each slot, so that a blast changes nothing but its messages.
     requests: Box<[Request]>,
@@ -151,7 +150,7 @@ impl SendRing {
 
         let requests = self.requests.as_mut_ptr().wrapping_add(first);
         // SAFETY: the chain lies within `requests`, is cut at its end for the call, and its buffers and handle
-        // stay untouched until `reap` has seen its completion.
+        // stay untouched until `reap` has seen its completion or the queue pair is destroyed.
         let status = unsafe {
             let last = requests.add(count - 1).cast::<ibv_send_wr>();
             let (next, flags) = ((*last).next, (*last).send_flags);
@@ -182,6 +181,16 @@ impl SendRing {
             (work.send_flags, entry.length) = (flags, bytes as u32);
         }
         self.unaimed -= stale;
+    }
+}
+
+impl Drop for SendRing {
+    /// The queue pair may outlive the ring, and go on sending.
+    fn drop(&mut self) {
+        if self.in_flight() > 0 {
+            let earlier = self.earlier_handles.drain(..).map(|(_, handle)| handle);
+            self.pair.handles_in_flight.get_or_init(|| earlier.chain(self.handle.take()).collect());
+        }
     }
 }
 
