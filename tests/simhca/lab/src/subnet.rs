@@ -32,6 +32,8 @@ pub struct Subnet {
     pub mlid_epochs: [AtomicU64; MLIDS],
     /// NodeInfo replies so far. Only a heavy sweep asks for them unprompted.
     pub nodes_discovered: AtomicU64,
+    /// Heavy sweeps stop at their next node.
+    pub sweeps_held: AtomicBool,
     /// How long the switches take to forward an MLID again after a change to its entries, and when each will.
     pub table_delay_ns: AtomicU64,
     pub mlid_settled_ns: [AtomicU64; MLIDS],
@@ -71,6 +73,8 @@ pub struct Host {
 pub struct Faults {
     pub cut_in: AtomicBool,
     pub cut_out: AtomicBool,
+    /// Late sends stay in their queues.
+    pub sends_held: AtomicBool,
     /// The share of arriving packets to drop, out of 2^32.
     pub loss: AtomicU64,
     pub loss_state: AtomicU64,

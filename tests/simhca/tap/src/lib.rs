@@ -2,17 +2,17 @@
 //! hands the answers to relayed MADs to the fabric process. Preloaded into OpenSM, it saves the
 //! SA replies that are too long for ibsim.
 
+mod backlog;
 mod mirror;
+mod timeouts;
 
+use backlog::{Backlog, Packet};
 use libc::{c_int, c_void, size_t, sockaddr, socklen_t, ssize_t};
 use mirror::Mirror;
 use simhca::mad::{self, control, packet};
 use simhca::next;
 use simhca::paths::Lab;
 use std::sync::{LazyLock, Mutex};
-
-/// How long a subnet manager may leave its socket full before requests to it are dropped.
-const PATIENCE_MS: c_int = 100;
 
 /// `None` outside ibsim, and while the mirror's own calls pass through.
 fn with_mirror<T>(act: impl FnOnce(&mut Mirror) -> T) -> Option<T> {
@@ -29,7 +29,7 @@ unsafe extern "C" fn read(fd: c_int, buffer: *mut c_void, size: size_t) -> ssize
     let count = unsafe { next!(read: fn(c_int, *mut c_void, size_t) -> ssize_t)(fd, buffer, size) };
     if count == packet::SIZE as ssize_t {
         // SAFETY: that many bytes were just read.
-        with_mirror(|mirror| mirror.request(unsafe { &*buffer.cast() }));
+        with_mirror(|mirror| mirror.request(fd, unsafe { &*buffer.cast() }));
     }
     count
 }
@@ -41,23 +41,18 @@ unsafe extern "C" fn write(fd: c_int, buffer: *const c_void, size: size_t) -> ss
     let tapped = (size == packet::SIZE).then(|| {
         with_mirror(|mirror| {
             // SAFETY: the caller offers this many bytes.
-            let mut packet: [u8; packet::SIZE] = unsafe { *buffer.cast() };
-            if mirror.take(&mut packet) {
+            let mut packet: Packet = unsafe { *buffer.cast() };
+            if mirror.take(&mut packet) || mirror.hold(fd, &packet) {
                 return size as ssize_t;
             }
-            let written = pass_on(packet.as_ptr().cast());
-            let full = written < 0 && std::io::Error::last_os_error().kind() == std::io::ErrorKind::WouldBlock;
-            if !full || mad::is_response(&packet[packet::MAD..]) {
-                mirror.stalled.remove(&fd);
-                return written;
+            timeouts::watch(mirror.source, packet);
+            if mirror.backlogs.get(&fd).is_none_or(Backlog::is_empty) {
+                let written = pass_on(packet.as_ptr().cast());
+                if !backlog::is_full(written) {
+                    return written;
+                }
             }
-            // ibsim would spin on a stopped SM for ever, where a real port drops the request.
-            let mut room = libc::pollfd { fd, events: libc::POLLOUT, revents: 0 };
-            // SAFETY: one valid entry.
-            if !mirror.stalled.contains(&fd) && unsafe { libc::poll(&mut room, 1, PATIENCE_MS) } > 0 {
-                return pass_on(packet.as_ptr().cast());
-            }
-            mirror.stalled.insert(fd);
+            mirror.backlogs.entry(fd).or_insert_with(|| Backlog::new(fd)).push(packet);
             size as ssize_t
         })
     });

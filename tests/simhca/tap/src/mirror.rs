@@ -1,5 +1,6 @@
 //! Reads ibsim's answers to SMPs, each of which shows a node's state at that moment.
 
+use crate::backlog::{self, Backlog, Packet};
 use simhca::link::Link;
 use simhca::mad::{self, be16, be32, control, packet};
 use simhca::mapping::Mapping;
@@ -7,10 +8,12 @@ use simhca::message::Request;
 use simhca::paths::{Journal, Lab};
 use simhca::subnet::{FIRST_MLID, MLIDS, Subnet};
 use simhca::topology::{Node, Topology};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+use std::{io, thread};
 
 const NODE_INFO: u16 = 0x11;
 const PORT_INFO: u16 = 0x15;
@@ -22,7 +25,7 @@ const BLOCK: usize = 32;
 const CAN_REREGISTER: u32 = 1 << 25;
 
 pub struct Mirror {
-    subnet: Mapping<Subnet>,
+    subnet: Arc<Mapping<Subnet>>,
     topology: Topology,
     fabric: Link,
     journal: Journal,
@@ -30,13 +33,15 @@ pub struct Mirror {
     clients: BTreeMap<u16, Node>,
     /// The request in hand is a PortInfo Set with ClientReregister.
     reregister: bool,
-    /// The sockets of subnet managers that have stopped reading.
-    pub stalled: BTreeSet<i32>,
+    /// The socket that the request in hand came from.
+    pub source: i32,
+    /// For each socket that has ever been full.
+    pub backlogs: BTreeMap<i32, Backlog>,
 }
 
 impl Mirror {
     pub fn open(lab: &Lab) -> io::Result<Self> {
-        let subnet = Subnet::open(lab)?;
+        let subnet = Arc::new(Subnet::open(lab)?);
         Ok(Self {
             topology: subnet.topology(),
             subnet,
@@ -44,7 +49,8 @@ impl Mirror {
             journal: Journal::open(lab)?,
             clients: BTreeMap::new(),
             reregister: false,
-            stalled: BTreeSet::new(),
+            source: -1,
+            backlogs: BTreeMap::new(),
         })
     }
 
@@ -60,7 +66,8 @@ impl Mirror {
     }
 
     /// ibsim answers each request before it reads the next.
-    pub fn request(&mut self, packet: &[u8; packet::SIZE]) {
+    pub fn request(&mut self, socket: i32, packet: &Packet) {
+        self.source = socket;
         let mad = &packet[packet::MAD..];
         self.reregister = mad[3] == mad::SET && be16(mad, 16) == PORT_INFO && mad[mad::SMP_DATA + 51] & 0x80 != 0;
     }
@@ -84,6 +91,23 @@ impl Mirror {
             self.tell(&Request::Answer(mad[..length].to_vec()));
         }
         mad::is_response(mad) || undelivered
+    }
+
+    /// While sweeps are held, keeps a NodeInfo answer from the SM until their release, and says so. OpenSM leaves
+    /// timeouts to the kernel, and ibsim has none, so the sweep waits while the SA goes on answering.
+    pub fn hold(&self, socket: i32, &packet: &Packet) -> bool {
+        let mad = &packet[packet::MAD..];
+        let held = mad::is_smp(mad[1]) && be16(mad, 16) == NODE_INFO && self.subnet.sweeps_held.load(SeqCst);
+        if held {
+            let subnet = Arc::clone(&self.subnet);
+            thread::spawn(move || {
+                while subnet.sweeps_held.load(SeqCst) {
+                    thread::sleep(Duration::from_millis(1));
+                }
+                backlog::deliver(socket, &packet);
+            });
+        }
+        held
     }
 
     fn tell(&self, request: &Request) {

@@ -27,7 +27,12 @@ pub enum Action {
         /// Return when it has ended
         #[arg(long)]
         wait: bool,
+        /// Keep it from getting on until `release-sweep`. The SA answers meanwhile, and no switch is programmed.
+        #[arg(long, conflicts_with = "wait")]
+        hold: bool,
     },
+    /// Lets a held sweep go on, and returns when it has ended
+    ReleaseSweep,
     /// Starts an OpenSM, and returns once it is master or standby
     StartSm {
         #[arg(default_value = FIRST_SM_HOST)]
@@ -55,7 +60,11 @@ pub enum Action {
     Cap { host: String, rate: u64 },
     /// Drops all data packets to or from a host, while its port stays active
     Cut { host: String, direction: Direction },
-    /// Makes the switches drop a group's packets for this long after each change to its tree
+    /// Keeps a host's late sends in their queues, as a link without credits does
+    HoldSends { host: String },
+    /// Lets them go
+    ReleaseSends { host: String },
+    /// Makes the switches drop a group's packets for this long after each change to its tree; 0s ends all such waits
     SlowTables {
         #[arg(value_parser = humantime::parse_duration)]
         delay: Duration,
@@ -150,18 +159,27 @@ impl Controller {
         self.ask(&Request::SignalSm { host: self.host(host)?, signal }).map(drop)
     }
 
-    fn sweep(&self, to_the_end: bool) -> anyhow::Result<()> {
+    fn master(&self) -> anyhow::Result<String> {
         let topology = self.subnet.topology();
         let mut active = self.subnet.hosts[..topology.hosts()].iter().filter(|port| port.is_active());
         let master = active.find_map(|port| self.subnet.node_at(port.sm_lid.load(SeqCst)));
-        let master = topology.name(master.context("the subnet has no SM")?);
-        let sweeps = || self.sm_log(&master).matches(SWEEP_ENDED).count();
+        Ok(topology.name(master.context("the subnet has no SM")?))
+    }
+
+    fn start_sweep(&self) -> anyhow::Result<()> {
         let discovered = || self.subnet.nodes_discovered.load(SeqCst);
         let before = discovered();
-        let sweeps_before = sweeps();
-        self.signal_sm(&master, libc::SIGHUP)?;
-        wait_until("no sweep began", || Ok(discovered() > before))?;
-        wait_until("the sweep did not end", || Ok(!to_the_end || sweeps() > sweeps_before))
+        self.signal_sm(&self.master()?, libc::SIGHUP)?;
+        wait_until("no sweep began", || Ok(discovered() > before))
+    }
+
+    /// Waits for the end of the sweep that `start` sets going.
+    fn finish_sweep(&self, start: impl FnOnce() -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let master = self.master()?;
+        let sweeps = || self.sm_log(&master).matches(SWEEP_ENDED).count();
+        let before = sweeps();
+        start()?;
+        wait_until("the sweep did not end", || Ok(sweeps() > before))
     }
 
     fn set_faults(&self, host: &str, change: impl FnOnce(&Faults)) -> anyhow::Result<()> {
@@ -210,7 +228,15 @@ pub fn run(action: Action) -> anyhow::Result<()> {
     match action {
         Action::Address { host } => println!("{}", lab.subnet.topology().address(lab.host(&host)?)),
         Action::Lid { host } => println!("{}", lab.subnet.hosts[lab.host(&host)?].lid.load(SeqCst)),
-        Action::Sweep { wait } => lab.sweep(wait)?,
+        Action::Sweep { wait: true, .. } => lab.finish_sweep(|| lab.start_sweep())?,
+        Action::Sweep { hold, .. } => {
+            lab.subnet.sweeps_held.fetch_or(hold, SeqCst);
+            lab.start_sweep()?;
+        }
+        Action::ReleaseSweep => lab.finish_sweep(|| {
+            ensure!(lab.subnet.sweeps_held.swap(false, SeqCst), "no sweep is held");
+            Ok(())
+        })?,
         Action::StartSm { host, sm_option } => println!("{}", lab.start_sm(&host, sm_option)?),
         Action::KillSm(sm) => lab.signal_sm(&sm.host, libc::SIGKILL)?,
         Action::StopSm(sm) => lab.signal_sm(&sm.host, libc::SIGSTOP)?,
@@ -232,7 +258,14 @@ pub fn run(action: Action) -> anyhow::Result<()> {
             faults.cut_in.store(matches!(direction, Direction::In | Direction::Both), SeqCst);
             faults.cut_out.store(matches!(direction, Direction::Out | Direction::Both), SeqCst);
         })?,
-        Action::SlowTables { delay } => lab.subnet.table_delay_ns.store(delay.as_nanos().try_into()?, SeqCst),
+        Action::HoldSends { host } => lab.set_faults(&host, |faults| faults.sends_held.store(true, SeqCst))?,
+        Action::ReleaseSends { host } => lab.set_faults(&host, |faults| faults.sends_held.store(false, SeqCst))?,
+        Action::SlowTables { delay } => {
+            lab.subnet.table_delay_ns.store(delay.as_nanos().try_into()?, SeqCst);
+            if delay.is_zero() {
+                lab.subnet.mlid_settled_ns.iter().for_each(|time| time.store(0, SeqCst));
+            }
+        }
         Action::Tree { mlid } => lab.print_tree(mlid)?,
         Action::Forget { switch, mlid } => lab.forget(&switch, mlid)?,
         Action::Storm(options) => crate::storm::run(&lab, &options)?,
