@@ -215,6 +215,38 @@ fn the_mirror_agrees_with_dump_fts_and_long_tables_arrive_whole() {
 }
 
 #[test]
+fn storms_of_leaves_neither_hang_the_sa_nor_lose_a_request() {
+    // Far more than fit in the socket from ibsim to OpenSM.
+    const GROUPS: usize = 1000;
+    in_lab(Lab::small(), || {
+        let groups = || run("h0-3", "saquery -g").matches("MGID").count();
+        let member = |host| {
+            let mut command = on(host, "sh");
+            let line = format!("exec \"$0\" recv --keep --groups {GROUPS} 2>&1");
+            Background::start(command.args(["-c", &line, env!("CARGO_BIN_EXE_mcast-probe")]), "has joined")
+        };
+        for _ in 0..10 {
+            let members = ["h0-1", "h1-2"].map(member);
+            assert_eq!(groups(), 1 + GROUPS);
+            drop(members);
+            eventually("only the broadcast group is left", || groups() == 1);
+        }
+    });
+}
+
+#[test]
+fn a_held_sweep_keeps_the_switches_from_a_join_that_the_sa_accepts() {
+    in_lab(Lab::small(), || {
+        let _members = in_held_sweep(|| {
+            let joined = ["h1-2", "h0-1"].map(silent_member);
+            assert_eq!((members("0xc001"), arrivals(100)), (2, 0));
+            joined
+        });
+        eventually("the tree is whole", || arrivals(1) == 1);
+    });
+}
+
+#[test]
 fn the_sa_sees_the_true_requester_among_many_hosts() {
     // 0x100003 is the port of h0-1.
     let partitions = "Default=0x7fff,ipoib: ALL=full; Blue=0x1,ipoib: 0x100003=full;";
@@ -257,6 +289,20 @@ fn a_flap_a_restart_and_a_failover_each_reset_the_membership() {
             });
         }
         assert_has(&run("h1-2", "ibstat sim0"), &format!("SM lid: {}", lid("h1-0")));
+    });
+}
+
+#[test]
+fn a_standby_takes_over_from_a_master_that_leaves_its_polls_unread() {
+    in_lab(Lab::small(), || {
+        start_sm("h1-0");
+        stop_sm("h0-0");
+        let log = || std::fs::read_to_string(lab_file("opensm-h1-0.log")).unwrap();
+        eventually("the standby gives up on the master", || {
+            log().rsplit("STANDBY").next().unwrap().contains("DISCOVERING")
+        });
+        kill_sm("h0-0");
+        eventually("the standby has swept", || log().contains("SUBNET UP"));
     });
 }
 

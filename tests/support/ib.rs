@@ -9,8 +9,9 @@
 
 use std::cell::Cell;
 use std::ffi::OsStr;
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -80,7 +81,7 @@ impl Lab {
 }
 
 /// Runs the calling test again inside a new lab, where it runs `body`. Whatever the body started
-/// is killed at its end. Code outside the body runs in both processes.
+/// is killed at its end. Code outside the body runs in both processes. mcast-probe's sends complete late.
 pub fn in_lab(lab: Lab, body: impl FnOnce()) {
     thread_local!(static LABS: Cell<u32> = const { Cell::new(0) });
     let ordinal = LABS.replace(LABS.get() + 1).to_string();
@@ -109,6 +110,8 @@ pub fn in_lab(lab: Lab, body: impl FnOnce()) {
         "--verbose",
         LAB_DEADLINE,
     ]);
+    // Not for stock programs: mckey leaves without waiting for its sends.
+    command.env("SIMHCA_LATE_SENDS", "mcast-probe");
     run_again(command.arg(env::current_exe().unwrap()).env(INSIDE, ordinal));
 }
 
@@ -123,10 +126,24 @@ pub fn on_host(options: &[&str], host: &str, body: impl FnOnce()) {
     std::process::exit(0);
 }
 
+/// As `on_host`, for a body that the adapter must abort. Returns its standard error.
+pub fn aborts_on_host(options: &[&str], host: &str, body: impl FnOnce()) -> String {
+    if env::var_os("SIMHCA_ADDRESS").is_some() {
+        on_host(options, host, body);
+    }
+    let output = output_of_test(on_with(options, host, "prlimit").arg("--core=0").arg(env::current_exe().unwrap()));
+    assert_eq!(output.status.signal(), Some(libc::SIGABRT), "{output:?}");
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
 /// Completes and runs a command line that ends in this test program.
-fn run_again(command: &mut Command) {
+fn output_of_test(command: &mut Command) -> Output {
     command.arg(thread::current().name().expect("call this on the test's own thread"));
-    let output = command.args(["--exact", "--include-ignored", "--nocapture"]).output().unwrap();
+    command.args(["--exact", "--include-ignored", "--nocapture"]).output().unwrap()
+}
+
+fn run_again(command: &mut Command) {
+    let output = output_of_test(command);
     let stdout = String::from_utf8_lossy(&output.stdout);
     print!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && stdout.contains(FINISHED), "the test failed in its lab: {}", output.status);
@@ -177,14 +194,18 @@ pub fn lid(host: &str) -> u16 {
     labctl(&["lid", host]).parse().unwrap()
 }
 
-/// Starts a heavy sweep, and returns once it is under way.
-pub fn start_sweep() {
-    labctl(&["sweep"]);
-}
-
 /// Runs a heavy sweep to its end.
 pub fn sweep() {
     labctl(&["sweep", "--wait"]);
+}
+
+/// Runs `body` while a heavy sweep stands still, so that the SA answers and no switch is programmed. Then lets the
+/// sweep run to its end.
+pub fn in_held_sweep<T>(body: impl FnOnce() -> T) -> T {
+    labctl(&["sweep", "--hold"]);
+    let outcome = body();
+    labctl(&["release-sweep"]);
+    outcome
 }
 
 /// An ibsim console command, such as `PerformanceSet "leaf1"[3] PortCounters.PortXmitDiscards=42`.
@@ -224,10 +245,21 @@ pub fn lab_file(name: &str) -> PathBuf {
     PathBuf::from(env::var_os("SIMHCA_LAB").expect("call this inside `in_lab`")).join(name)
 }
 
+/// The journal's entries of one kind, such as "joined h0-1", oldest first: each one's time, and the rest of its line.
+pub fn journal(kind: &str) -> Vec<(Duration, String)> {
+    let text = fs::read_to_string(lab_file("journal")).unwrap();
+    let entry = |line: &str| {
+        let (time, entry) = line.strip_suffix('\n')?.split_once(' ')?;
+        let rest = entry.strip_prefix(kind).filter(|rest| rest.is_empty() || rest.starts_with(' '))?;
+        Some((Duration::from_nanos(time.parse().unwrap()), rest.trim_start().to_owned()))
+    };
+    text.split_inclusive('\n').filter_map(entry).collect()
+}
+
 /// The MLID of each join that this host's programs have completed, oldest first.
 pub fn joined_mlids(host: &str) -> Vec<String> {
-    let (journal, marker) = (fs::read_to_string(lab_file("journal")).unwrap(), format!(" joined {host} "));
-    journal.lines().filter_map(|line| Some(line.split_once(&marker)?.1.split_once(' ')?.0.to_owned())).collect()
+    let joins = journal(&format!("joined {host}"));
+    joins.iter().filter_map(|(_, group)| Some(group.split_once(' ')?.0.to_owned())).collect()
 }
 
 /// The packets that a host has dropped for want of a posted receive.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use rdma_sys::*;
+use std::cell::Cell;
 use std::mem::zeroed;
 use std::net::Ipv4Addr;
 use std::ptr::null_mut;
@@ -18,14 +19,17 @@ pub struct Target {
     pub qkey: u32,
 }
 
-/// Its objects live until the process ends.
+/// Its objects live until the process ends, unless a check destroys them.
 pub struct Endpoint {
     id: &'static mut rdma_cm_id,
     cq: *mut ibv_cq,
     channel_fd: i32,
     /// Sends come from the first half, and receives land in the second.
     memory: &'static mut [u8],
+    region: *mut ibv_mr,
     pub lkey: u32,
+    /// The latest send's.
+    handle: Cell<*mut ibv_ah>,
 }
 
 fn socket_address(address: Ipv4Addr) -> libc::sockaddr_in {
@@ -57,8 +61,9 @@ impl Endpoint {
             let mut attributes =
                 ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type: ibv_qp_type::IBV_QPT_UD, ..zeroed() };
             assert_eq!(rdma_create_qp(id, ibv_alloc_pd((*id).verbs), &mut attributes), 0);
-            let lkey = ibv_reg_mr((*id).pd, memory.as_mut_ptr().cast(), memory.len(), 1).as_ref().unwrap().lkey;
-            Self { id: &mut *id, cq, channel_fd: channel.fd, memory, lkey }
+            let region = ibv_reg_mr((*id).pd, memory.as_mut_ptr().cast(), memory.len(), 1);
+            let lkey = region.as_ref().unwrap().lkey;
+            Self { id: &mut *id, cq, channel_fd: channel.fd, memory, region, lkey, handle: Cell::default() }
         }
     }
 
@@ -100,11 +105,8 @@ impl Endpoint {
         let mut piece = ibv_sge { addr: self.memory.as_ptr() as u64, length: length as u32, lkey: self.lkey };
         // SAFETY: the request and its piece outlive the call, and the memory is never freed.
         unsafe {
-            let ud = ud_t {
-                ah: ibv_create_ah(self.id.pd, &mut target.address),
-                remote_qpn: target.qpn,
-                remote_qkey: target.qkey,
-            };
+            self.handle.set(ibv_create_ah(self.id.pd, &mut target.address));
+            let ud = ud_t { ah: self.handle.get(), remote_qpn: target.qpn, remote_qkey: target.qkey };
             let (opcode, wr) = (ibv_wr_opcode::IBV_WR_SEND, wr_t { ud });
             let mut request =
                 ibv_send_wr { sg_list: &mut piece, num_sge: 1, opcode, send_flags: flags.0, wr, ..zeroed() };
@@ -140,6 +142,25 @@ impl Endpoint {
     pub fn has_event(&self) -> bool {
         // SAFETY: one valid entry.
         unsafe { libc::poll(&mut libc::pollfd { fd: self.channel_fd, events: libc::POLLIN, revents: 0 }, 1, 0) == 1 }
+    }
+
+    pub fn destroy_handle(&mut self) {
+        // SAFETY: each check calls this once, after a send.
+        assert_eq!(unsafe { ibv_destroy_ah(self.handle.take()) }, 0);
+    }
+
+    pub fn deregister(&mut self) {
+        // SAFETY: each check calls this once.
+        assert_eq!(unsafe { ibv_dereg_mr(self.region) }, 0);
+    }
+
+    pub fn destroy_qp(&mut self) {
+        // SAFETY: each check calls this once, and then posts nothing.
+        unsafe { rdma_destroy_qp(self.id) }
+    }
+
+    pub fn message(&mut self) -> &mut [u8] {
+        &mut self.memory[..HALF]
     }
 
     pub fn received(&self) -> &[u8] {

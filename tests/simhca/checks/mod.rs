@@ -1,7 +1,9 @@
-//! The adapter refuses and drops what hardware does. Its sends finish before posting returns, so
-//! one poll shows that a packet did not arrive.
+//! The adapter refuses and drops what hardware does. Without `--late-sends` its sends finish before
+//! posting returns, so one poll shows that a packet did not arrive.
 
 mod endpoint;
+mod late;
+mod teardown;
 
 use crate::ib::*;
 use endpoint::{DEPTH, Endpoint, GRH, Target};

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 use std::str::FromStr;
 
 const VARIABLE: &str = "SIMHCA_ADAPTER";
+/// Gives `--late-sends` to every program of this name, whatever starts it.
+const LATE_PROGRAM: &str = "SIMHCA_LATE_SENDS";
 
 #[derive(Clone, clap::Args, Serialize, Deserialize)]
 pub struct Settings {
@@ -31,6 +33,15 @@ pub struct Settings {
     /// Make sleep(3), the C function, return at once
     #[arg(long)]
     pub no_sleep: bool,
+    /// Carry sends out after their post, and abort a program that takes away what they still need
+    #[arg(long)]
+    pub late_sends: bool,
+    /// Note each post in the journal, with its QP and that QP's count of sends
+    #[arg(long)]
+    pub note_posts: bool,
+    /// Refuse to deregister memory
+    #[arg(long)]
+    pub fail_dereg: bool,
     /// Complete sends without delivering them: all, chained or after:N
     #[arg(long)]
     pub discard: Option<Discard>,
@@ -82,7 +93,10 @@ impl Settings {
     }
 
     pub fn from_environment() -> Option<Self> {
-        serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()
+        let mut settings: Self = serde_json::from_str(&std::env::var(VARIABLE).ok()?).ok()?;
+        let is_running = |name| std::env::current_exe().is_ok_and(|program| program.ends_with(name));
+        settings.late_sends |= std::env::var_os(LATE_PROGRAM).is_some_and(is_running);
+        Some(settings)
     }
 
     pub fn interface(&self) -> String {

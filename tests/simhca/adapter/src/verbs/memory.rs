@@ -1,11 +1,13 @@
 //! Protection domains, and the memory regions and address handles in them.
 
 use super::device::PORT;
+use super::engine;
+use super::send::Resource;
 use crate::host::{HOST, SETTINGS};
 use crate::wire::route::Address;
 use crate::{Errno, lock, object, require};
 use libc::{c_int, c_void};
-use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::resource::{Resource::RLIMIT_MEMLOCK, getrlimit};
 use rdma_sys::{ibv_access_flags, ibv_ah, ibv_ah_attr, ibv_context, ibv_mr, ibv_pd, ibv_sge};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -94,7 +96,7 @@ fn register(pd: &Pd, addr: *mut c_void, length: usize, access: u32) -> Result<Bo
     let mut pinned = lock(&PINNED);
     let total = *pinned + pinned_bytes(addr, length);
     if SETTINGS.limit_memlock || !nix::unistd::geteuid().is_root() {
-        let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).map_err(|errno| errno as Errno)?;
+        let (limit, _) = getrlimit(RLIMIT_MEMLOCK).map_err(|errno| errno as Errno)?;
         require(limit > 0, libc::EPERM)?;
         require(total <= limit, libc::ENOMEM)?;
     }
@@ -130,6 +132,13 @@ extern "C" fn ibv_reg_mr_iova2(
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_dereg_mr(region: Box<ibv_mr>) -> c_int {
+    if SETTINGS.fail_dereg {
+        Box::leak(region);
+        return libc::EBUSY;
+    }
+    if engine::needs(Resource::Region(region.lkey)) {
+        engine::abort("a region was deregistered");
+    }
     let mut pinned = lock(&PINNED);
     *pinned -= pinned_bytes(region.addr, region.length);
     REGIONS[region.lkey as usize % MAX_REGIONS].key.store(0, Release);
@@ -161,6 +170,9 @@ extern "C" fn ibv_create_ah(pd: &Pd, attributes: &ibv_ah_attr) -> Option<Box<Ah>
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_ah(handle: Box<Ah>) -> c_int {
+    if engine::needs(Resource::AddressHandle(handle.raw.handle)) {
+        engine::abort("an address handle was destroyed");
+    }
     // SAFETY: `ibv_create_ah` counted it.
     unsafe { release(handle.raw.pd) };
     0

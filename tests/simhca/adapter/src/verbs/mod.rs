@@ -2,6 +2,7 @@
 
 pub mod cq;
 pub mod device;
+mod engine;
 pub mod memory;
 pub mod qp;
 mod receive;

@@ -2,6 +2,7 @@
 
 use super::cq::Cq;
 use super::device::PORT;
+use super::engine;
 use super::memory::{self, Pd};
 use super::receive::ReceiveQueue;
 use super::send::SendQueue;
@@ -153,6 +154,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(pointer: *mut Qp) -> c_int {
     if qp.ring.has_attachments() {
         return libc::EBUSY;
     }
+    engine::forget(qp);
     qp.entry.store(0, SeqCst);
     HOST.subnet.changed();
     let _ = std::fs::remove_file(&qp.ring_path);

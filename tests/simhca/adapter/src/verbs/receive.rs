@@ -2,6 +2,7 @@
 
 use super::memory::permits;
 use super::qp::{Qp, pieces};
+use crate::host::SETTINGS;
 use crate::wire::ring::{GRH_SIZE, Headers};
 use crate::{Errno, Plain, lock, require};
 use libc::c_int;
@@ -10,6 +11,10 @@ use rdma_sys::ibv_wc_status::*;
 use rdma_sys::{ibv_qp_cap, ibv_recv_wr, ibv_sge, ibv_wc, ibv_wc_flags};
 use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
+
+/// With late sends, this overwrites the start of a buffer as it is posted. A packet is copied in only at the poll,
+/// but on an adapter it may land at any time, so a program must not read on in a buffer that it has posted again.
+const POISON: [u8; 128] = [0xdb; 128];
 
 pub struct ReceiveQueue {
     /// Each request's id and number of pieces.
@@ -21,13 +26,22 @@ pub struct ReceiveQueue {
     completed: u64,
     /// A receive has failed, so the rest are flushed even if their packets had come.
     failed: bool,
+    poisons: bool,
 }
 
 impl ReceiveQueue {
     pub fn new(cap: &ibv_qp_cap) -> Self {
         let (places, width) = (cap.max_recv_wr.next_power_of_two() as usize, cap.max_recv_sge as usize);
         let buffers = (0..places * width).map(|_| ibv_sge { addr: 0, length: 0, lkey: 0 }).collect();
-        Self { requests: vec![(0, 0); places], buffers, width, posted: 0, completed: 0, failed: false }
+        Self {
+            requests: vec![(0, 0); places],
+            buffers,
+            width,
+            posted: 0,
+            completed: 0,
+            failed: false,
+            poisons: SETTINGS.late_sends,
+        }
     }
 
     pub fn has_posted(&self) -> bool {
@@ -38,9 +52,9 @@ impl ReceiveQueue {
         number as usize & (self.requests.len() - 1)
     }
 
-    fn add(&mut self, depth: u32, request: &ibv_recv_wr) -> Result<(), Errno> {
+    fn add(&mut self, qp: &Qp, request: &ibv_recv_wr) -> Result<(), Errno> {
         let count = request.num_sge as usize;
-        require(self.posted - self.completed < depth.into(), libc::ENOMEM)?;
+        require(self.posted - self.completed < qp.cap.max_recv_wr.into(), libc::ENOMEM)?;
         require(count <= self.width, libc::EINVAL)?;
         let place = self.place(self.posted);
         self.requests[place] = (request.wr_id, count);
@@ -48,6 +62,10 @@ impl ReceiveQueue {
         let list = unsafe { pieces(request.sg_list, count) };
         for (kept, piece) in self.buffers[place * self.width..].iter_mut().zip(list) {
             *kept = ibv_sge { ..*piece };
+        }
+        if self.poisons && list.iter().all(|buffer| permits(qp.pd, buffer, true)) {
+            // SAFETY: the program registered these buffers for writing, and has just handed them over.
+            unsafe { scatter(list, 0, &POISON) };
         }
         self.posted += 1;
         Ok(())
@@ -60,7 +78,7 @@ pub unsafe extern "C" fn post(qp: &Qp, mut next: *const ibv_recv_wr, refused: *m
     let mut outcome = require(state != IBV_QPS_RESET, libc::EINVAL);
     // SAFETY: the caller passes a list of requests.
     while let (Ok(()), Some(request)) = (outcome, unsafe { next.as_ref() }) {
-        outcome = queue.add(qp.cap.max_recv_wr, request).inspect(|()| next = request.next);
+        outcome = queue.add(qp, request).inspect(|()| next = request.next);
     }
     qp.ring.grant(queue.posted);
     if state == IBV_QPS_ERR {

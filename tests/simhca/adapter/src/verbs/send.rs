@@ -1,7 +1,8 @@
 //! The send queue. As in a driver, posting writes work-queue entries and then rings a doorbell;
-//! here the doorbell does the adapter's work before it returns.
+//! the doorbell does the adapter's work before it returns, or with late sends leaves it to the engine.
 
 use super::cq::SendCompletion;
+use super::engine;
 use super::memory::{Ah, permits};
 use super::qp::{MAX_SGES, Qp, pieces};
 use crate::host::{HOST, SETTINGS};
@@ -14,6 +15,8 @@ use rdma_sys::ibv_wr_opcode::{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM};
 use rdma_sys::{ibv_qp_cap, ibv_send_flags, ibv_send_wr, ibv_sge};
 use simhca::settings::Discard;
 use simhca::subnet::MTU;
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// mlx5 gives every UD QP this limit, whatever the port's MTU.
@@ -29,9 +32,35 @@ struct Entry {
     immediate: Option<u32>,
     /// The address handle's domain; 0 until the address is set.
     pd: usize,
+    handle: u32,
     destination: Destination,
     count: usize,
     pieces: [ibv_sge; MAX_SGES],
+}
+
+impl Entry {
+    /// The program's memory that the adapter has yet to read.
+    fn buffers(&self) -> &[ibv_sge] {
+        if self.inline { &[] } else { &self.pieces[..self.count] }
+    }
+
+    /// A hash of the bytes in its buffers. Those that are not registered fail the send anyway.
+    fn digest(&self, qp: &Qp) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for buffer in self.buffers().iter().filter(|buffer| permits(qp.pd, buffer, false)) {
+            // SAFETY: registered memory is readable.
+            hasher.write(unsafe { pieces(buffer.addr as *const u8, buffer.length as usize) });
+        }
+        hasher.finish()
+    }
+}
+
+/// Something that a send refers to.
+#[derive(Clone, Copy)]
+pub enum Resource {
+    AddressHandle(u32),
+    /// By its key.
+    Region(u32),
 }
 
 pub struct SendQueue {
@@ -39,9 +68,12 @@ pub struct SendQueue {
     entries: Vec<Entry>,
     /// Room for each entry's inline data.
     inline: Vec<u8>,
-    /// Entries written, and entries that the adapter has taken.
+    /// Entries written, announced by the doorbell, and taken by the adapter.
     written: u64,
+    posted: u64,
     taken: u64,
+    /// With late sends, the digest at the post of each entry that is not yet taken.
+    digests: Option<VecDeque<u64>>,
     /// The first error since `ibv_wr_start`.
     pub builder_error: Option<Errno>,
     discard: Option<Discard>,
@@ -49,6 +81,7 @@ pub struct SendQueue {
     fail_after: u64,
     /// The first chain is noted in the journal, where it marks the start of a blast.
     has_chained: bool,
+    notes_posts: bool,
     routes: Routes,
     /// The places and lengths of checked entries that have one destination, and leave together.
     burst: Vec<(usize, u16)>,
@@ -63,6 +96,7 @@ impl SendQueue {
             inline: false,
             immediate: None,
             pd: 0,
+            handle: 0,
             destination: Destination::default(),
             count: 0,
             pieces: [NO_PIECE; MAX_SGES],
@@ -72,12 +106,15 @@ impl SendQueue {
             entries: std::iter::repeat_with(blank).take(places).collect(),
             inline: vec![0; places * cap.max_inline_data as usize],
             written: 0,
+            posted: 0,
             taken: 0,
+            digests: SETTINGS.late_sends.then(VecDeque::new),
             builder_error: None,
             discard: SETTINGS.discard,
             cost_ns: SETTINGS.send_cost,
             fail_after: SETTINGS.fail_after.unwrap_or(u64::MAX),
             has_chained: false,
+            notes_posts: SETTINGS.note_posts,
             routes: Routes::default(),
             burst: Vec::with_capacity(BURST),
         }
@@ -106,6 +143,7 @@ impl SendQueue {
     pub fn set_address(&mut self, handle: Option<&Ah>, qpn: u32, qkey: u32) -> Result<(), Errno> {
         let (handle, entry) = (handle.ok_or(libc::EINVAL)?, self.newest());
         (entry.pd, entry.destination) = (handle.raw.pd as usize, Destination { address: handle.address, qpn, qkey });
+        entry.handle = handle.raw.handle;
         Ok(())
     }
 
@@ -135,26 +173,52 @@ impl SendQueue {
     }
 
     pub fn abandon(&mut self) {
-        self.written = self.taken;
+        self.written = self.posted;
+    }
+
+    /// Whether an entry that the adapter has not yet taken refers to this.
+    pub fn needs(&self, resource: Resource) -> bool {
+        (self.taken..self.posted).map(|number| &self.entries[self.place(number)]).any(|entry| match resource {
+            Resource::AddressHandle(handle) => entry.handle == handle,
+            Resource::Region(key) => entry.buffers().iter().any(|buffer| buffer.lkey == key),
+        })
     }
 
     pub fn ring_doorbell(&mut self, qp: &Qp) {
-        if self.written - self.taken > 1 && !std::mem::replace(&mut self.has_chained, true) {
+        let first = std::mem::replace(&mut self.posted, self.written);
+        if self.posted - first > 1 && !std::mem::replace(&mut self.has_chained, true) {
             HOST.journal.note(format_args!("chained {}", SETTINGS.host));
         }
+        if self.notes_posts {
+            HOST.journal.note(format_args!("posted {} {} {}", SETTINGS.host, qp.number, self.posted));
+        }
         if let Some(cost_ns) = self.cost_ns {
-            let end = simhca::monotonic_ns() + (cost_ns * (self.written - self.taken) as f64) as u64;
+            let end = simhca::monotonic_ns() + (cost_ns * (self.posted - first) as f64) as u64;
             while simhca::monotonic_ns() < end {}
+        }
+        let Some(mut digests) = self.digests.take() else { return self.process(qp, self.posted) };
+        digests.extend((first..self.posted).map(|number| self.entries[self.place(number)].digest(qp)));
+        self.digests = Some(digests);
+        engine::schedule(qp, self.posted);
+    }
+
+    /// Does the adapter's work for one doorbell, which announced the entries up to `end`.
+    pub fn process(&mut self, qp: &Qp, end: u64) {
+        for number in self.taken..end {
+            let Some(at_post) = self.digests.as_mut().and_then(VecDeque::pop_front) else { break };
+            if self.entries[self.place(number)].digest(qp) != at_post {
+                engine::abort("a buffer was overwritten");
+            }
         }
         if self.taken >= self.fail_after {
             qp.enter(IBV_QPS_ERR);
         }
         let discard_from = match self.discard {
             Some(Discard::After(count)) => count,
-            Some(Discard::Chained) if self.written - self.taken > 1 => 0,
+            Some(Discard::Chained) if end - self.taken > 1 => 0,
             _ => u64::MAX,
         };
-        for number in self.taken..self.written {
+        for number in self.taken..end {
             let place = self.place(number);
             let status = match qp.state.load(Relaxed) {
                 IBV_QPS_RTS if number >= discard_from => IBV_WC_SUCCESS,
@@ -172,7 +236,7 @@ impl SendQueue {
             }
         }
         self.flush();
-        self.taken = self.written;
+        self.taken = end;
     }
 
     fn transmit(&mut self, qp: &Qp, place: usize) -> u32 {
