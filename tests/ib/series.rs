@@ -1,10 +1,9 @@
 //! The flags that shape a blast, and those that make several runs of one.
 
-use std::{
-    collections::HashSet,
-    fs, thread,
-    time::{Duration, Instant},
-};
+#[path = "../support/pace.rs"]
+mod pace;
+
+use std::{collections::HashSet, fs, thread, time::Duration};
 
 use nix::{
     sched::{CpuSet, sched_getaffinity},
@@ -81,11 +80,19 @@ fn a_pause_of_the_sender_fails_no_rate_that_the_port_takes() {
 }
 
 #[test]
-fn a_paced_blast_takes_its_time_by_an_outside_clock() {
+fn a_paced_blast_keeps_its_rate_by_an_outside_clock() {
     in_lab(Lab::small(), || {
-        let (_receiver, start) = (recv(RECEIVER, ""), Instant::now());
-        send("--rate 1000 --count 501", 0);
-        assert!(start.elapsed() > Duration::from_millis(500));
+        let _receiver = recv(RECEIVER, "");
+        send_from(&format!("--note-posts {SENDER}"), "--rate 1000 --count 2000", 0);
+        let post = |(time, entry): (Duration, String)| {
+            let (qp, count) = entry.split_once(' ').unwrap();
+            (qp.to_owned(), count.parse::<u64>().unwrap(), time)
+        };
+        let posts = Vec::from_iter(journal(&format!("posted {SENDER}")).into_iter().map(post));
+        let (data_qp, total, _) = posts.iter().max_by_key(|(_, count, _)| count).unwrap();
+        // That QP sends the probes too.
+        let blast = posts.iter().filter(|(qp, count, _)| qp == data_qp && (total - 1900..total - 100).contains(count));
+        pace::assert_rate(&Vec::from_iter(blast.map(|&(_, count, time)| (count, time))), 1000.0);
     });
 }
 
@@ -102,13 +109,21 @@ fn the_time_that_a_burst_takes_to_send_lies_within_its_period() {
 #[test]
 fn every_sample_is_echoed_by_every_receiver() {
     in_lab(Lab::small(), || {
-        let _receivers = [RECEIVER, "h1-1"].map(|host| recv(host, ""));
+        // The second takes 5 ms over each echo.
+        let _receivers = [RECEIVER, "--send-cost 5000000 h1-1"].map(|host| recv(host, ""));
         let report = send("-r 2 --latency --count 40 --rate 200 --burst 4", 0);
         assert_eq!(report.latency.len(), 2);
         for latency in report.latency {
-            assert_eq!((latency.samples, &*latency.clock), (10, "CLOCK_MONOTONIC"));
-            assert_eq!(latency.histogram_ns.iter().map(|bucket| bucket[1]).sum::<u64>(), latency.answered);
-            assert!(Some(0.0) < latency.min_us && latency.p50_us <= latency.p9999_us);
+            assert_eq!((latency.samples, latency.answered, &*latency.clock), (10, 10, "CLOCK_MONOTONIC"));
+            let bucket = |&[bound, count]: &[u64; 2]| vec![Some(bound as f64 / 1000.0); count as usize];
+            let sorted = Vec::from_iter(latency.histogram_ns.iter().flat_map(bucket));
+            assert_eq!(sorted.len(), 10);
+            assert_eq!(
+                [latency.p50_us, latency.p90_us, latency.p99_us, latency.p9999_us, latency.max_us],
+                [4, 8, 9, 9, 9].map(|rank| sorted[rank])
+            );
+            let least_us = if latency.receiver.host == "h1-1" { 4950.0 } else { 0.0 };
+            assert!(Some(least_us) < latency.min_us && latency.min_us <= sorted[0], "{latency:?}");
         }
     });
 }

@@ -6,7 +6,7 @@ use mcast_probe::report::settle::{Phase, TrialOutcome};
 use nix::sys::signal::{SIGINT, SIGKILL};
 
 use crate::{
-    hosts::recv,
+    hosts::{MLID, bystander, recv},
     ib::*,
     probe::{self, BINARY, assert_has, finding},
 };
@@ -76,18 +76,19 @@ fn during_sweeps_the_sa_lists_a_member_that_no_switch_forwards_to() {
 #[test]
 fn a_trial_that_times_out_is_kept_and_fails_the_run() {
     in_lab(Lab::small(), || {
-        let _receiver = recv("h1-1", "");
+        // The tree of the default group, which carries the orders, is built first and then never changes.
+        let _members = (recv("h1-1", ""), bystander("h0-1"));
+        eventually("the tree is whole", || labctl(&["tree", MLID]).lines().count() == 3);
+        labctl(&["slow-tables", "1h"]);
         let running = probe::start(&mut settle(&[], "--trials 12 --trial-timeout 200ms --json"));
-        eventually("the trials begin", || joined_mlids("h0-1").len() > 2);
-        labctl(&["loss", "h1-1", "100"]);
-        // Longer than the rest of one trial and all of the next, and shorter than the silence that ends a run.
-        std::thread::sleep(std::time::Duration::from_secs(2));
-        labctl(&["loss", "h1-1", "0"]);
+        eventually("the receiver is in its second trial", || joined_mlids("h1-1").len() > 2);
+        labctl(&["slow-tables", "0s"]);
         let report = running.finish().report(1);
         finding(&report, "trials_timed_out");
         let settle = report.settle.unwrap();
         let failed: Vec<_> = settle.trials.iter().filter(|trial| trial.outcome == TrialOutcome::TimedOut).collect();
         assert_eq!((settle.trials.len(), settle.covering_sleep_us, &*failed[0].unreached[0].host), (12, None, "h1-1"));
+        assert_eq!(settle.trials[0].outcome, TrialOutcome::TimedOut);
         assert_eq!(settle.sleeps.last().unwrap().lossy_trials, failed.len() as u64);
     });
 }

@@ -1,8 +1,13 @@
 //! The shapes that a blast can take.
 
+#[path = "../support/pace.rs"]
+mod pace;
+
+use std::{process::Command, time::Duration};
+
 use crate::{
     guest::{Capture, qdisc, recv, send, start_send},
-    probe::finding,
+    probe::{self, finding},
 };
 
 #[test]
@@ -15,11 +20,25 @@ fn the_traffic_class_is_on_the_wire() {
 
 #[test]
 #[ignore = "runs in the guest"]
-fn a_paced_blast_never_runs_ahead_and_its_round_trips_hold_the_links_delay() {
+fn a_paced_blast_keeps_its_rate_on_the_wire() {
+    // A data message starts with "MCPR", 1 and 0, after the UDP header and InfiniBand's base and datagram headers.
+    let data = "udp port 4791 and udp[28:4] = 0x4d435052 and udp[32:2] = 0x0100";
+    let mut tcpdump =
+        probe::start(Command::new("tcpdump").args("-Z root -i h2 -Q in -c 200 -nq -tt".split(' ')).arg(data));
+    tcpdump.wait_for("listening on");
+    let _receiver = recv(2, "");
+    send("--count 200 --rate 100", 0);
+    let time = |line: &str| Duration::from_secs_f64(line.split_once(' ').unwrap().0.parse().unwrap());
+    pace::assert_rate(&Vec::from_iter((0..).zip(tcpdump.finish().expect(0).stdout.lines().map(time))), 100.0);
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn a_timed_blast_stops_and_its_round_trips_hold_the_links_delay() {
     let (_delay, _receiver) = (qdisc("p2", "netem delay 20ms"), recv(2, ""));
     let report = send("--duration 1s --rate 100 --latency", 0);
     let (sent, latency) = (report.sent.unwrap(), &report.latency[0]);
-    assert!((1..=100).contains(&sent.messages) && sent.messages_per_s.unwrap() <= 100.01, "{sent:?}");
+    assert!((1..=100).contains(&sent.messages), "{sent:?}");
     assert!(latency.answered > 0 && latency.min_us.unwrap() >= 20_000.0, "{latency:?}");
 }
 
