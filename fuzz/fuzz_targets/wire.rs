@@ -5,32 +5,47 @@ use std::{net::Ipv4Addr, time::Duration};
 
 use fastrand::Rng;
 use mcast_probe::{
-    model::{Gid, Lid, LinkLayer, Parameters, Peer, Port, Qpn, Standing},
+    diagnosis::{Draft, Required, following, leading},
+    model::{Gid, JoinOrder, Lid, LinkLayer, Parameters, Peer, Port, Qpn, Standing},
     protocol::{
         SILENCE,
         account::Account,
-        mesh::{self, Node},
-        message::{Identity, Sequel, SnapshotWish, Terms},
-        receiver::{Lanes, Profile, Receiver, SharedTally},
-        roster::Wanted,
-        sender::{Plan, Sender},
-        tally::Tally,
+        action::{Action, Event, Served},
+        follower::{Follower, Profile},
+        leader::{
+            Leader, Plan, Schedule, Shortfall,
+            roster::Wanted,
+            trials::{TrialPlan, Trials},
+            turns::Turns,
+        },
+        message::{Identity, MeshPlace, NextRun, Terms, Total, Totals, Work},
+        node::Node,
+        source::Source,
+        tally::{Lanes, SharedTally, Tally},
         wire::{self, DATA_HEADER_BYTES, Packet, RunId, Session, Stamp},
     },
-    report::{Delivery, Outage, gates},
+    report::{Report, Role},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (session, rng) = (Session::named(""), || Rng::with_seed(1));
-    let (identity, tally) = (identity(), SharedTally::new(Tally::new(session, 64)));
-    let from = Peer { gid: identity.port.gid, lid: Lid(1), qpn: Qpn(1) };
-    let lanes = || Lanes::new(vec![tally.clone()]);
-    let profile = Profile { id: 1, session, identity: identity.clone(), quiet_time: SECOND, joined_at: vec![SECOND] };
-    let mut receiver = Receiver::new(profile, lanes(), rng());
-    let mut sender = Sender::new(SECOND, sender_plan(), rng());
-    let mut ranks = [0, 1].map(|rank| Node::new(SECOND, mesh_plan(session, rank), lanes(), rng()));
+    let (run, tally) = (RunId { session, nonce: 0 }, SharedTally::new(Tally::new(session, None, 64)));
+    let from = Peer { gid: port().gid, lid: Lid(1), qpn: Qpn(1) };
+    let follower = |rank| Some(Follower::new(SECOND, profile(session, rank), Lanes::new(vec![tally.clone()]), rng()));
+    let leader = |wanted, schedule| Some(Leader::new(SECOND, plan(run, wanted), schedule, rng()));
+    let source = |nonce, sources| Some(Source::new(SECOND, RunId { session, nonce }, 1, &[SECOND], sources));
+    let trials = TrialPlan { trials: 2, order: JoinOrder::Traffic, groups: 1, gap: SECOND, timeout: SECOND };
+    let turns = Schedule::Turns(Turns::new(vec![0, 1], false, 0, &Parameters::default()));
+    let mut nodes = [
+        (None, follower(None), None),
+        (leader(Wanted::Any(1), Schedule::Blast), None, source(0, None)),
+        (leader(Wanted::Any(1), Schedule::Trials(Box::new(Trials::new(run, port(), trials)))), None, source(0, None)),
+        (leader(Wanted::Ranks(2), turns), follower(Some(0)), source(0, Some(2))),
+        (None, follower(Some(1)), source(1, Some(2))),
+    ]
+    .map(|(leader, follower, source)| Node::new(leader, follower, source, rng()));
 
     let (mut rest, mut now) = (input, SECOND);
     while let Some((&[kind, length], tail)) = rest.split_first_chunk() {
@@ -38,25 +53,33 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         (rest, now) = (tail, now + Duration::from_millis(1 << (kind >> 4)));
         let bytes = packet(session, kind, body);
         tally.lock().take(now, 1, [(&bytes[..], from)], drop);
-        if let Packet::Control(control) = wire::decode(&bytes) {
-            let on_group = kind & 4 == 0;
-            sender.hear(now, from, control.message.clone());
-            ranks.iter_mut().for_each(|rank| rank.hear(now, on_group, from, control.clone()));
-            receiver.hear(now, on_group.then_some(0), from, control);
+        for node in &mut nodes {
+            if let Packet::Control(control) = wire::decode(&bytes) {
+                node.hear(now, (kind & 4 == 0).then_some(0), from, control);
+            }
+            node.tick(now);
         }
-        sender.tick(now);
-        receiver.tick(now);
-        ranks.iter_mut().for_each(|rank| rank.tick(now));
     }
-    receiver.leave(now);
-
-    if let Some(account) = Account::decode(input) {
-        let (port, parameters) = (&identity.port, Parameters::default());
-        let delivery = |stream| Delivery::new((port, port), Standing::Gated, &parameters, None, stream);
-        gates::judge(&account.streams.iter().map(delivery).collect::<Vec<_>>(), &Default::default());
-        Outage::list(port, &account, &[], true, SECOND);
+    for node in &mut nodes {
+        node.stop(now);
+        node.leader.iter().for_each(|leader| leading::record(&mut draft(), leader, None, Required::default()));
+        while let Some(action) = node.next_action() {
+            if let Action::Tell(Event::Served(served)) = action {
+                following::record(&mut draft(), *served, true, Required::default());
+            }
+        }
+    }
+    if let Some(account) = Account::decode(input).filter(|account| account.lanes.len() == 1) {
+        let (terms, totals) =
+            (plan(run, Wanted::Any(1)).terms, Some(Totals(vec![Total { messages: 9, span: SECOND }])));
+        let served = Served { run, terms, standing: Standing::Gated, totals, account, trials: 0, end: None };
+        following::record(&mut draft(), served, false, Required::default());
     }
 });
+
+fn draft() -> Draft {
+    Draft::new(Report { port: Some(port()), ..Report::new(Role::Recv) })
+}
 
 /// Raw bytes, or bytes with the check that no fuzzer would find: those of a control packet, or of data.
 fn packet(session: Session, kind: u8, body: &[u8]) -> Vec<u8> {
@@ -76,13 +99,13 @@ fn packet(session: Session, kind: u8, body: &[u8]) -> Vec<u8> {
             signed.push(id as u8);
             signed.extend(body);
             let checksum = xxhash_rust::xxh3::xxh3_64_with_seed(&signed, 0).to_le_bytes();
-            [&b"MCPR\x01\x01\0\0\0\0\0\0"[..], &checksum, &signed].concat()
+            [&b"MCPR\x02\x01\0\0\0\0\0\0"[..], &checksum, &signed].concat()
         }
     }
 }
 
-fn identity() -> Identity {
-    let port = Port {
+fn port() -> Port {
+    Port {
         host: "a".into(),
         device: "dev0".into(),
         port: 1,
@@ -91,48 +114,39 @@ fn identity() -> Identity {
         address: Ipv4Addr::LOCALHOST.into(),
         gid: Gid(Ipv4Addr::LOCALHOST.to_ipv6_mapped()),
         lid: None,
-    };
-    Identity { port, port_key: 1, mtu_bytes: 1024, qps: 1, groups: 1 }
+    }
 }
 
-fn sender_plan() -> Plan {
+fn profile(session: Session, rank: Option<u16>) -> Profile {
+    let place = rank.map(|rank| MeshPlace::new(rank, 0, 0));
+    let identity = Identity { port: port(), port_key: 1, mtu_bytes: 1024, qps: 1, groups: 1, queue_depth: 64, place };
+    let (sends, joined_at) = (rank.is_some(), vec![SECOND]);
+    Profile { id: 1, session, identity, sends, quiet_time: SECOND, joined_at, invocations: Some(1), timeout: None }
+}
+
+fn plan(run: RunId, wanted: Wanted) -> Plan {
     let terms = Terms {
-        sender: identity().port,
+        leader: port(),
+        work: Work::Blasts,
         invocation: 1,
-        sequel: Sequel::None,
+        next_run: NextRun::None,
         patience: SILENCE,
         max_silence: SILENCE,
         heartbeat: SECOND,
         parameters: Parameters::default(),
         gates: Default::default(),
-        snapshot: SnapshotWish { port: false, switch: false, log: false },
-        settling: false,
+        snapshot: Default::default(),
     };
     Plan {
+        run,
         terms,
-        wanted: Wanted::Any(1),
+        wanted,
         local_port_key: None,
-        allow_missing: true,
+        shortfall: Shortfall::MeasureAll,
         share_group: false,
+        sa_required: false,
         timeout: SILENCE,
         mtu_bytes: 1024,
-        joined_at: vec![SECOND],
-    }
-}
-
-fn mesh_plan(session: Session, rank: u16) -> mesh::Plan {
-    mesh::Plan {
-        run: RunId { session, nonce: rank.into() },
-        rank,
-        ranks: 2,
-        senders: vec![0, 1],
-        all_at_once: false,
-        count: 4,
-        flags: 0,
-        identity: identity(),
         joined_at: SECOND,
-        timeout: SILENCE,
-        quiet_time: SECOND,
-        share_group: false,
     }
 }

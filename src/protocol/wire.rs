@@ -11,7 +11,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::{MAX_SEQUENCE, message::Message};
 use crate::model::Qpn;
 
+/// Of the control packets.
 pub const VERSION: u8 = 2;
+const DATA_VERSION: u8 = 1;
 pub const DATA_HEADER_BYTES: usize = 32;
 /// The largest MTU that InfiniBand and RoCE define.
 pub const MAX_MESSAGE_BYTES: usize = 4096;
@@ -170,8 +172,12 @@ pub enum Packet {
     Foreign,
 }
 
+fn version_of(kind: u8) -> u8 {
+    if kind == KIND_DATA { DATA_VERSION } else { VERSION }
+}
+
 fn preamble(kind: u8) -> [u8; 6] {
-    [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], VERSION, kind]
+    [MAGIC[0], MAGIC[1], MAGIC[2], MAGIC[3], version_of(kind), kind]
 }
 
 pub fn version_notice() -> [u8; 6] {
@@ -206,7 +212,7 @@ fn field<const N: usize>(packet: &[u8], offset: usize) -> Option<[u8; N]> {
 fn try_decode(packet: &[u8]) -> Option<Packet> {
     let [version, kind] = field(packet.strip_prefix(&MAGIC)?, 0)?;
     let reply_to = field(packet, 8).filter(|_| kind == KIND_CONTROL).map(|bytes| Qpn(u32::from_le_bytes(bytes)));
-    if version != VERSION {
+    if version != version_of(kind) {
         return Some(Packet::OtherVersion { version, reply_to });
     }
     if kind == KIND_DATA {
@@ -245,7 +251,7 @@ mod tests {
     #[test]
     fn a_data_header_has_its_documented_layout() {
         let header = Stamp::new(RUN, 0x0a09, 100).header(echo_word(0x0b, NonZeroU16::MIN));
-        assert_eq!(header[..24], *b"MCPR\x02\x00\x09\x0a\x01\x02\x03\x04\x05\x06\x07\x08\x0b\0\0\0\0\0\x01\0");
+        assert_eq!(header[..24], *b"MCPR\x01\x00\x09\x0a\x01\x02\x03\x04\x05\x06\x07\x08\x0b\0\0\0\0\0\x01\0");
     }
 
     #[test]

@@ -9,17 +9,19 @@ mod device;
 mod memory;
 mod queue_pair;
 mod recv_ring;
+mod route;
 mod send_ring;
 
-use std::{ffi::c_int, ptr::NonNull};
+use std::{ffi::c_int, ptr::NonNull, sync::Arc};
 
 pub use adapter::Adapter;
-pub use address::{AddressHandle, Destination, Route};
+pub use address::{AddressHandle, Destination};
 pub use cm::{CmEvent, CmId, EventChannel};
 pub use device::{Device, Limits, PortState, devices};
 use nix::errno::Errno;
 pub use queue_pair::{Attachment, QueuePair, Shape};
 pub use recv_ring::{CountingRing, Datagram, RecvRing};
+pub use route::Route;
 pub use send_ring::{CHAIN, SendRing};
 
 /// Every UD receive starts with this much routing header (ibv_post_recv(3)).
@@ -45,6 +47,20 @@ impl Error {
 
     fn last(operation: &'static str) -> Self {
         Self::Call { operation, errno: Errno::last_raw() }
+    }
+}
+
+impl QueuePair {
+    /// Makes a queue pair that is ready to send, with every receive posted, and attached to nothing.
+    pub fn open(adapter: &Arc<Adapter>, shape: Shape) -> Result<(SendRing, RecvRing)> {
+        let pair = Self::create(adapter, shape, shape.recv_depth)?;
+        Ok((SendRing::new(pair.clone(), shape), RecvRing::new(pair, shape, shape.recv_depth)?))
+    }
+
+    /// The same with one buffer for all receives, so that the deepest queue fits any memlock limit.
+    pub fn open_counting(adapter: &Arc<Adapter>, shape: Shape) -> Result<(SendRing, CountingRing)> {
+        let pair = Self::create(adapter, shape, 1)?;
+        Ok((SendRing::new(pair.clone(), shape), CountingRing::new(RecvRing::new(pair, shape, 1)?)))
     }
 }
 

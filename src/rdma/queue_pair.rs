@@ -8,7 +8,7 @@ use std::{
 use rdma_sys::*;
 
 use super::{
-    Adapter, AddressHandle, CmId, CountingRing, GRH_BYTES, RecvRing, Result, Route, SendRing, check,
+    Adapter, AddressHandle, CmId, GRH_BYTES, Result, Route, check,
     completion::{CompletionQueue, WakingQueue},
     memory::{CACHE_LINE, Slots},
 };
@@ -52,17 +52,8 @@ unsafe impl Send for QueuePair {}
 unsafe impl Sync for QueuePair {}
 
 impl QueuePair {
-    /// Makes a queue pair that is ready to send, with every receive posted, and attached to nothing.
-    pub fn open(adapter: &Arc<Adapter>, shape: Shape) -> Result<(SendRing, RecvRing)> {
-        Self::with_buffers(adapter, shape, shape.recv_depth)
-    }
-
-    /// The same with one buffer for all receives, so that the deepest queue fits any memlock limit.
-    pub fn open_counting(adapter: &Arc<Adapter>, shape: Shape) -> Result<(SendRing, CountingRing)> {
-        Self::with_buffers(adapter, shape, 1).map(|(sends, receives)| (sends, CountingRing::new(receives)))
-    }
-
-    fn with_buffers(adapter: &Arc<Adapter>, shape: Shape, recv_buffers: usize) -> Result<(SendRing, RecvRing)> {
+    /// It is ready to send, and attached to nothing.
+    pub(super) fn create(adapter: &Arc<Adapter>, shape: Shape, recv_buffers: usize) -> Result<Arc<Self>> {
         let recv_depth = shape.recv_depth.max(1);
         let send_slots = Slots::register(adapter, shape.send_depth, shape.send_bytes)?;
         let recv_slots = Slots::register(adapter, recv_buffers, CACHE_LINE + shape.recv_bytes)?;
@@ -98,9 +89,7 @@ impl QueuePair {
             _ => create(0),
         }?;
         let handles_in_flight = OnceLock::new();
-        let pair =
-            Arc::new(Self { id, send_queue, recv_queue, send_slots, recv_slots, inline_bytes, handles_in_flight });
-        Ok((SendRing::new(pair.clone(), shape), RecvRing::new(pair, shape, recv_buffers)?))
+        Ok(Arc::new(Self { id, send_queue, recv_queue, send_slots, recv_slots, inline_bytes, handles_in_flight }))
     }
 
     pub fn number(&self) -> Qpn {

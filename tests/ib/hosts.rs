@@ -80,7 +80,11 @@ impl Blast {
         // The first rise may be old news.
         for _ in 0..2 {
             let before = self.received();
-            eventually("messages arrive", || self.received() > before);
+            eventually("messages arrive", || {
+                let text = fs::read_to_string(&self.output).unwrap();
+                assert!(!text.contains("schema_version"), "the blast is over: {text}");
+                self.received() > before
+            });
         }
     }
 

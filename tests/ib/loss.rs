@@ -111,3 +111,16 @@ fn a_starved_receiver_is_blamed_and_not_the_fabric() {
         assert_evidence(&starved.finish().report(1), RECEIVER, "loss_in_receiver_queue", "own queue");
     });
 }
+
+#[test]
+fn a_stray_packet_is_counted_and_ends_no_run() {
+    in_lab(Lab::small(), || {
+        let _receiver = recv(RECEIVER, "");
+        let blast = Blast::start("--duration 1h --rate 1k");
+        crate::probe::run(&mut mcast_probe("h1-0", "mckey -m 239.255.77.77 -b 10.1.1.0 -s -C 1 --pause 1s")).expect(0);
+        // Long enough for a heartbeat to have told of it.
+        (0..3).for_each(|_| blast.await_more_deliveries());
+        blast.sender.signal(nix::sys::signal::SIGINT);
+        assert_eq!(blast.report(130).deliveries[0].foreign, 1);
+    });
+}

@@ -1,10 +1,12 @@
 //! `mesh` with ranks started by hand. Rank N is on leaf N mod 4.
 
+use std::collections::HashSet;
+
 use mcast_probe::{
     model::Lid,
-    report::{Report, SaStatus, mesh::Suspect},
+    report::{Latency, Report, SaStatus, mesh::Suspect},
 };
-use nix::sys::signal::SIGKILL;
+use nix::sys::signal::{SIGINT, SIGKILL};
 
 use crate::{
     hosts::*,
@@ -150,5 +152,38 @@ fn a_job_that_is_set_up_wrongly_says_how() {
         ] {
             assert_has(&probe::run(&mut mcast_probe(SENDER, &format!("mesh {arguments}"))).expect(2).stderr, reason);
         }
+    });
+}
+
+#[test]
+fn a_mesh_takes_the_flags_of_send() {
+    in_lab(lab(), || {
+        let report = finish(start(3, "--groups 3 --qps 2 -C 50 --rate 5k --latency --trace"), 0);
+        let mesh = report.mesh.unwrap();
+        assert_eq!((mesh.expected, &mesh.lost[1]), (vec![Some(600); 3], &vec![Some(0), None, Some(0)]));
+        assert!(report.deliveries.len() == 72 && report.deliveries.iter().all(|delivery| delivery.received == 50));
+        let pairs = HashSet::<_>::from_iter(report.latency.iter().filter(|pair| pair.answered > 0).map(Latency::name));
+        assert_eq!(pairs.len(), 6);
+        assert_eq!(Vec::from_iter(report.paths.iter().map(|path| path.path.hops.len())), [3, 3]);
+
+        labctl(&["loss", &host(1), "100"]);
+        let mesh = finish(start(2, "--duration 100ms --rate 1k --timeout 2s --senders 0"), 1).mesh.unwrap();
+        assert!(mesh.expected[0] > Some(0) && mesh.lost[0][1] == mesh.expected[0], "{mesh:?}");
+    });
+}
+
+#[test]
+fn a_timed_mesh_outlives_a_link_that_flaps() {
+    in_lab(lab(), || {
+        let mut ranks = start(2, "--duration 1h --rate 1k --all-at-once --max-outage 1min");
+        eventually("both send", || ranks.iter().all(Running::is_blasting));
+        labctl(&["console", &format!("Unlink \"{}\"[1]", host(1))]);
+        labctl(&["sweep"]);
+        ranks[1].wait_for("the port went down; joining again");
+        labctl(&["console", &format!("ReLink \"{}\"[1]", host(1))]);
+        labctl(&["sweep"]);
+        eventually("it sends again", || joined_mlids(&host(1)).len() > 1 && ranks[1].is_blasting());
+        ranks[0].signal(SIGINT);
+        assert_eq!(finish(ranks, 130).receivers.len(), 2);
     });
 }

@@ -146,3 +146,13 @@ fn a_run_that_is_cut_short_keeps_its_trials() {
         );
     });
 }
+
+#[test]
+fn a_trial_of_several_groups_waits_for_all_of_them() {
+    in_lab(Lab::small(), || {
+        let receiver = recv("h1-2", "");
+        let report = probe::run(&mut settle(&[], "--json --trials 2 --groups 4 --tos 8 --trace")).report(0);
+        assert_eq!((report.settle.unwrap().trials.len(), report.paths.len()), (2, 1));
+        assert_eq!((receiver.finish().report(0).trials_served, joined_mlids("h1-2").len()), (Some(2), 1 + 2 * 4));
+    });
+}

@@ -5,12 +5,20 @@ use std::time::Duration;
 use fastrand::Rng;
 use mcast_probe::{
     model::{Ready, Standing},
+    protocol::{
+        MAX_WAIT,
+        action::{Action, Event},
+        follower::Exit,
+        message::{Cue, End, Ending, Message, NextRun, Terms},
+        node::Node,
+        wire::{Control, RunId, Session},
+    },
     report::{Delivery, Verdict},
 };
 
 use crate::{
-    network::Faults,
-    world::{CALM, Command, Scenario, TIMEOUT, World},
+    network::{Faults, peer},
+    world::{CALM, Command, Cut, Scenario, TIMEOUT, World},
 };
 
 fn send(receivers: usize, ready: Ready) -> Scenario {
@@ -114,7 +122,31 @@ fn nobody_waits_for_ever_for_a_dead_peer() {
     assert_eq!((world.codes(0), delivery(&world, 2).received), (vec!["receiver_silent"], 20));
 
     let mut lost_cue = Scenario { dies: Some(0), ..CALM };
-    lost_cue.cut = Some(crate::world::Cut { stage: 3, host: 0, inbound: false, kind: |_, _| true });
+    lost_cue.cut = Some(Cut { stage: 3, host: 0, inbound: false, kind: |_, _| true });
     let world = lost_cue.play(6);
     assert_eq!((world.codes(1), world.report(1).deliveries[0].received), (vec!["sender_silent"], 20));
+}
+
+/// A peer that announces another run under ever new identifiers, each with a year's patience.
+#[test]
+fn runs_that_never_begin_neither_fill_a_receiver_nor_suspend_its_timeout() {
+    let mut node = CALM.standing_receiver();
+    let (mut now, mut cut_short) = (Duration::ZERO, 0);
+    let mut turn = |node: &mut Node, now| {
+        node.tick(now);
+        let actions = std::iter::from_fn(|| node.next_action());
+        cut_short += actions.filter(|action| matches!(action, Action::Tell(Event::CutShort(_)))).count();
+        cut_short
+    };
+    for nonce in 0..1000 {
+        let terms = Terms { invocation: nonce, patience: MAX_WAIT, ..CALM.terms() };
+        let end = End { ending: Ending::Complete, next_run: NextRun::Another, exit_status: 0 };
+        for message in [Message::Cue(Cue::default()), Message::End(end, Some(Box::new(terms)))] {
+            let run = RunId { session: Session::named(""), nonce };
+            node.hear(now, None, peer(0), Control { run, reply_to: peer(0).qpn, message });
+        }
+    }
+    assert_eq!(turn(&mut node, now), 1000 - 64);
+    now += TIMEOUT;
+    assert_eq!((turn(&mut node, now), node.follower.unwrap().exit), (1000, Some(Exit::NobodyCame)));
 }

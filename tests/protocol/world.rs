@@ -118,6 +118,43 @@ impl Scenario {
         Parameters { size_bytes: SIZE as u32, count: Some(self.count), ready, ..Parameters::default() }
     }
 
+    pub fn terms(&self) -> Terms {
+        Terms {
+            leader: port(0),
+            work: Work::Blasts,
+            invocation: 1,
+            next_run: NextRun::None,
+            patience: TIMEOUT,
+            max_silence: SILENCE,
+            heartbeat: Duration::from_millis(250),
+            parameters: self.parameters(),
+            gates: Gates::default(),
+            snapshot: Default::default(),
+        }
+    }
+
+    /// A `recv --keep --timeout` by itself, on a clock that starts at zero.
+    pub fn standing_receiver(&self) -> Node {
+        let (tally, rng) = (SharedTally::new(Tally::new(Session::named(""), None, 64)), || Rng::with_seed(1));
+        let profile = Profile { invocations: None, ..self.profile(1, Duration::ZERO, None) };
+        Node::new(None, Some(Follower::new(Duration::ZERO, profile, Lanes::new(vec![tally]), rng())), None, rng())
+    }
+
+    fn profile(&self, number: usize, joined_at: Duration, place: Option<MeshPlace>) -> Profile {
+        // As on a port with an MTU of 4096 and the default count, every turn of a mesh needs a flush.
+        let (port, port_key, queue_depth) = (port(number), number as u64, 2 * self.count as u32);
+        Profile {
+            id: number as u64,
+            session: Session::named(""),
+            identity: Identity { port, port_key, mtu_bytes: 1024, qps: 1, groups: 1, queue_depth, place },
+            sends: number == 0 || place.is_some(),
+            quiet_time: Duration::from_millis(250),
+            joined_at: vec![joined_at],
+            invocations: Some(1),
+            timeout: Some(TIMEOUT),
+        }
+    }
+
     fn leader(&self, now: Duration, run: RunId, rng: Rng) -> Leader {
         let (work, wanted, shortfall, schedule) = match self.command {
             Command::Send { wanted, .. } => (Work::Blasts, Wanted::Any(wanted), Shortfall::GiveUp, Schedule::Blast),
@@ -131,18 +168,7 @@ impl Scenario {
                 (Work::Blasts, Wanted::Ranks(self.hosts), Shortfall::MeasureAll, Schedule::Turns(turns))
             }
         };
-        let terms = Terms {
-            leader: port(0),
-            work,
-            invocation: 1,
-            next_run: NextRun::None,
-            patience: TIMEOUT,
-            max_silence: SILENCE,
-            heartbeat: Duration::from_millis(250),
-            parameters: self.parameters(),
-            gates: Gates::default(),
-            snapshot: Default::default(),
-        };
+        let terms = Terms { work, ..self.terms() };
         let (local_port_key, share_group, sa_required, timeout, mtu_bytes) = (Some(0), false, false, TIMEOUT, 1024);
         let joined_at = now;
         let plan = Plan {
@@ -165,28 +191,9 @@ impl Scenario {
         let place = matches!(self.command, Command::Mesh { .. }).then(|| MeshPlace::new(number as u16, 0, rng.u32(..)));
         let starts_at = place.map_or(Duration::ZERO, |_| Duration::from_millis(100).mul_f64(rng.f64()));
         let (now, run) = (starts_at + skew, RunId { session, nonce: place.map_or(rng.u32(..), |place| place.nonce) });
-        // As on a port with an MTU of 4096 and the default count, every turn of a mesh needs a flush.
-        let queue_depth = 2 * self.count as u32;
-        let tally = SharedTally::new(Tally::new(session, Some(run), queue_depth as usize));
-        let sends = number == 0 || place.is_some();
-        let profile = Profile {
-            id: number as u64,
-            session,
-            identity: Identity {
-                port: port(number),
-                port_key: number as u64,
-                mtu_bytes: 1024,
-                qps: 1,
-                groups: 1,
-                queue_depth,
-                place,
-            },
-            sends,
-            quiet_time: Duration::from_millis(250),
-            joined_at: vec![now],
-            invocations: Some(1),
-            timeout: Some(TIMEOUT),
-        };
+        let profile = self.profile(number, now, place);
+        let (sends, depth) = (profile.sends, profile.identity.queue_depth as usize);
+        let tally = SharedTally::new(Tally::new(session, Some(run), depth));
         let follows = number > 0 || place.is_some();
         let node = Node::new(
             (number == 0).then(|| self.leader(now, run, rng.fork())),

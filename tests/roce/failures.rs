@@ -156,10 +156,15 @@ fn another_programs_traffic_stops_the_blast_unless_the_group_is_shared() {
     assert_eq!(sent.sent, None);
     finding(&receiver.finish().report(4), "group_in_use");
 
-    let receiver = recv(2, "--senders 2");
+    let receiver = recv(2, "");
     let sender = blasting(start_send("--duration 1h --rate 200"));
-    send_random_bytes(1);
+    crate::guest::eventually("a steady feed ends the run", || {
+        send_random_bytes(5);
+        !sender.is_blasting()
+    });
     finding(&sender.finish().report(4), "group_in_use");
+    receiver.finish().expect(4);
+    let receiver = recv(2, "");
     let sender = blasting(probe::start(&mut on(1, "send --share-group --count 500 --rate 200")));
     send_random_bytes(50);
     let row = sender.finish().report(0).deliveries.remove(0);
