@@ -170,7 +170,7 @@ extern "C" fn ibv_create_ah(pd: &Pd, attributes: &ibv_ah_attr) -> Option<Box<Ah>
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_destroy_ah(handle: Box<Ah>) -> c_int {
-    if engine::needs(Resource::AddressHandle(handle.raw.handle)) {
+    if engine::needs(Resource::AddressHandle(&raw const *handle)) {
         engine::abort("an address handle was destroyed");
     }
     // SAFETY: `ibv_create_ah` counted it.

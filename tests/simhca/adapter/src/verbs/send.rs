@@ -17,6 +17,7 @@ use simhca::settings::Discard;
 use simhca::subnet::MTU;
 use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hasher};
+use std::ptr::null;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// mlx5 gives every UD QP this limit, whatever the port's MTU.
@@ -30,9 +31,8 @@ struct Entry {
     signalled: bool,
     inline: bool,
     immediate: Option<u32>,
-    /// The address handle's domain; 0 until the address is set.
-    pd: usize,
-    handle: u32,
+    /// Null until the address is set.
+    handle: *const Ah,
     destination: Destination,
     count: usize,
     pieces: [ibv_sge; MAX_SGES],
@@ -58,7 +58,7 @@ impl Entry {
 /// Something that a send refers to.
 #[derive(Clone, Copy)]
 pub enum Resource {
-    AddressHandle(u32),
+    AddressHandle(*const Ah),
     /// By its key.
     Region(u32),
 }
@@ -95,8 +95,7 @@ impl SendQueue {
             signalled: false,
             inline: false,
             immediate: None,
-            pd: 0,
-            handle: 0,
+            handle: null(),
             destination: Destination::default(),
             count: 0,
             pieces: [NO_PIECE; MAX_SGES],
@@ -135,15 +134,14 @@ impl SendQueue {
         require(self.written - qp.sends_retired.load(Acquire) < qp.cap.max_send_wr.into(), libc::ENOMEM)?;
         self.written += 1;
         let entry = self.newest();
-        (entry.wr_id, entry.immediate, entry.pd, entry.count) = (wr_id, immediate, 0, 0);
+        (entry.wr_id, entry.immediate, entry.handle, entry.count) = (wr_id, immediate, null(), 0);
         entry.signalled = qp.signal_all || flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0;
         Ok(())
     }
 
     pub fn set_address(&mut self, handle: Option<&Ah>, qpn: u32, qkey: u32) -> Result<(), Errno> {
         let (handle, entry) = (handle.ok_or(libc::EINVAL)?, self.newest());
-        (entry.pd, entry.destination) = (handle.raw.pd as usize, Destination { address: handle.address, qpn, qkey });
-        entry.handle = handle.raw.handle;
+        (entry.handle, entry.destination) = (handle, Destination { address: handle.address, qpn, qkey });
         Ok(())
     }
 
@@ -243,8 +241,8 @@ impl SendQueue {
         let entry = &self.entries[place];
         let pieces = &entry.pieces[..entry.count];
         let length = pieces.iter().map(|piece| piece.length as usize).sum();
-        // SAFETY: this field never changes.
-        if entry.pd != unsafe { (*qp.raw.get()).qp_base.pd } as usize {
+        // SAFETY: a program that destroys a queued send's handle is aborted, and the QP's field never changes.
+        if unsafe { entry.handle.as_ref().is_none_or(|handle| handle.raw.pd != (*qp.raw.get()).qp_base.pd) } {
             return IBV_WC_LOC_QP_OP_ERR;
         }
         if !entry.inline && !pieces.iter().all(|piece| permits(qp.pd, piece, false)) {
