@@ -32,7 +32,7 @@ def in_guest(function: str, *arguments: Json, kernel: str = "6.1") -> Json:
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "guest.sh")
         script.write_text(shlex.join(_call("python3", function, arguments)))
-        settings = {**os.environ, "KERNEL": kernel, "LIMIT": "3600"}
+        settings = {**os.environ, "KERNEL": kernel, "LIMIT": "3600", "CPUS": "2"}
         subprocess.run([ROOT / "scripts/lab", "roce", script], check=True, env=settings)
         return json.loads(Path(folder, "result.json").read_text())
 

@@ -27,7 +27,7 @@ use tempfile::TempDir;
 
 /// Runs each script in a guest, and returns the output and the scripts' folder.
 fn in_guests(kernel: &str, scripts: &[&str]) -> (String, TempDir) {
-    // A guest takes two cores.
+    // One guest at a time, so that a slow machine does not stretch its timeouts.
     static ONE_LAB: Mutex<()> = Mutex::new(());
     let _turn = ONE_LAB.lock().unwrap_or_else(PoisonError::into_inner);
     let folder = tempfile::tempdir().unwrap();

@@ -42,5 +42,7 @@ fn a_rank_that_gets_no_unicast_is_named_and_hangs_nobody() {
     let report = first.finish().report(1);
     assert_has(&finding(&report, "ranks_unreachable").message, "h3 answered");
     assert_eq!(report.mesh.unwrap().lost[0], [None, Some(0), None]);
-    others.into_iter().for_each(|rank| drop(rank.finish().expect(1)));
+    for rank in others {
+        rank.finish().expect(1);
+    }
 }
