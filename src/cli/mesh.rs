@@ -88,7 +88,7 @@ impl MeshArgs {
         let setup = common::setup(&group, &self.spread, &self.fabric, self.blast.interval)?;
         let mut output = if rank == 0 { self.output } else { OutputArgs::default() }.open()?;
         output.quiet_rank = Some(options.rank).filter(|&rank| rank > 0);
-        measure::mesh(setup, &options, self.group.session, &output)
+        measure::mesh(setup, &options, &output)
     }
 
     fn options(&self, rank: usize, ranks: usize) -> anyhow::Result<Options> {
@@ -117,6 +117,7 @@ impl MeshArgs {
             "--latency takes at most {DETAILED_PAIRS} pairs; name fewer --senders"
         );
         let senders = senders.into_iter().map(|rank| rank as u16).collect();
-        Ok(Options { rank: rank as u16, senders, all_at_once: self.all_at_once, quiet_time: self.quiet_time, run })
+        let (&Self { all_at_once, quiet_time, .. }, session) = (self, self.group.session.clone());
+        Ok(Options { rank: rank as u16, senders, all_at_once, quiet_time, session, run })
     }
 }

@@ -55,17 +55,11 @@ pub fn settle(setup: Setup, options: &session::settle::Options, output: &Output)
     })
 }
 
-/// `session` is the user's name for it, without the launcher's job.
-pub fn mesh(
-    setup: Setup,
-    options: &session::mesh::Options,
-    session: Option<String>,
-    output: &Output,
-) -> anyhow::Result<ExitCode> {
+pub fn mesh(setup: Setup, options: &session::mesh::Options, output: &Output) -> anyhow::Result<ExitCode> {
     with_process(setup, Role::Mesh, output, false, async |process| {
         let interrupt = process.interrupt.clone();
         let mut publish = |report| {
-            output.publish_run(Report { session: session.clone(), ..report }, summary::full)?;
+            output.publish_run(report, summary::full)?;
             Ok(output.exit_status(&interrupt, false))
         };
         session::mesh::run(process, options, &mut publish).await.map(Some)

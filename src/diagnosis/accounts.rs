@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Draft, Finding, rate};
+use super::{Code, Draft, Finding};
 use crate::{
     measure::latency::EchoRecord,
     model::{Incident, Lid, Parameters, Port, Standing, congestion::Snapshot},
@@ -12,7 +12,7 @@ use crate::{
         account::Account,
         message::{MemberId, Totals},
     },
-    report::{Congestion, Delivery, Environment, Latency, Outage, Receiver, Role, SaStatus},
+    report::{Cause, Congestion, Delivery, Environment, Latency, Outage, Receiver, Role, SaStatus, units},
 };
 
 /// What a follower tells its leader besides the counts. Only a rank of a mesh fills in more than the first two.
@@ -46,6 +46,8 @@ pub struct Origin<'a> {
     /// `None` when it vanished without giving them.
     pub totals: Option<&'a Totals>,
     pub blast: Option<&'a BlastRecord>,
+    /// Only the leader exchanges heartbeats with the followers.
+    pub leads: bool,
 }
 
 /// A follower of a run.
@@ -82,10 +84,14 @@ pub fn read<'a>(
         let (incidents, end) =
             (origin.blast.map_or(&[][..], |blast| &blast.incidents), origin.totals.map(Totals::span));
         let timed = parameters.duration_us.is_some();
-        draft.report.outages.extend(Outage::list(to.port, &account, &streams, incidents, timed, end));
+        let mut outages = Outage::list(to.port, &account, &streams, incidents, timed, end);
+        for outage in outages.iter_mut().filter(|outage| outage.cause == Cause::GroupNotForwarded && !origin.leads) {
+            outage.cause = Cause::Unknown;
+        }
+        draft.report.outages.extend(outages);
         if let Some(echoes) = origin.blast.map(|blast| &blast.echoes).filter(|_| parameters.latency) {
             let (answered, round_trips) = echoes.from(to.id);
-            draft.findings.extend(rate::echoes_missing(to.port, echoes.samples, answered));
+            draft.findings.extend(echoes_missing(to.port, echoes.samples, answered));
             let sender = (draft.report.role == Role::Mesh).then(|| origin.port.clone());
             draft
                 .report
@@ -97,4 +103,11 @@ pub fn read<'a>(
         streams.iter().map(delivery).collect()
     };
     origins.map(from).collect()
+}
+
+fn echoes_missing(receiver: &Port, samples: u64, answered: u64) -> Option<Finding> {
+    let share = format!("{} of {}", units::count(answered), units::plural(samples, "sample"));
+    let message = format!("{receiver} echoed {share}; the percentiles cover only those");
+    (answered < samples || samples == 0)
+        .then(|| Code::EchoesMissing.finding(message, "Lower --rate until nothing is lost."))
 }

@@ -188,7 +188,7 @@ catalogue! {
         RankConflict "rank_conflict" Error => Error "Two processes claim one rank"
         RanksDisagree "ranks_disagree" Error => Error "A rank was started with other flags than rank 0"
         Rank0NotHeard "rank_0_not_heard" Error => NotReady "This rank never heard rank 0"
-        Rank0Silent "rank_0_silent" Error "Rank 0 fell silent, so the job has no report"
+        Rank0Silent "rank_0_silent" Error "This rank stopped hearing rank 0"
     }
     Settle "`settle`" Fail {
         TrialsTimedOut "trials_timed_out" Error "Trials had not delivered after `--trial-timeout`"

@@ -28,7 +28,7 @@ pub fn record(draft: &mut Draft, served: Served, own_stop: bool, required: Requi
         draft.report.parameters = Some(parameters.clone());
         draft.report.sent = totals.as_ref().map(|totals| Sent::new(parameters, totals.messages(), totals.span()));
         if totals.is_some() || account.first_arrival().is_some() {
-            let origin = Origin { port: sender, nonce: run.nonce, totals: totals.as_ref(), blast: None };
+            let origin = Origin { port: sender, nonce: run.nonce, totals: totals.as_ref(), blast: None, leads: true };
             draft.report.deliveries = accounts::read(draft, parameters, [&origin].into_iter(), to, account).concat();
         }
     }

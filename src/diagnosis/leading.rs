@@ -78,11 +78,16 @@ fn explain(draft: &Draft, leader: &Leader, trouble: &Trouble, sa: SaStatus) -> O
 fn record_receivers(draft: &mut Draft, leader: &Leader, own: Option<&BlastRecord>) {
     let (plan, parameters) = (&leader.plan, &leader.plan.terms.parameters);
     let port = draft.report.port.clone().unwrap_or_else(|| plan.terms.leader.clone());
-    let origin =
-        own.map(|own| Origin { port: &port, nonce: plan.run.nonce, totals: Some(&own.totals), blast: Some(own) });
+    let origin = own.map(|own| Origin {
+        port: &port,
+        nonce: plan.run.nonce,
+        totals: Some(&own.totals),
+        blast: Some(own),
+        leads: true,
+    });
     if let Some(own) = own {
         let sent = Sent::new(parameters, own.totals.messages(), own.span);
-        draft.findings.extend(rate::not_reached(parameters, &sent).filter(|_| own.incidents.is_empty()));
+        draft.findings.extend(rate::not_reached(parameters, own));
         draft.report.sent = Some(sent);
     }
     for member in leader.roster.members() {
@@ -93,13 +98,13 @@ fn record_receivers(draft: &mut Draft, leader: &Leader, own: Option<&BlastRecord
         if let Some(account) = account {
             let deliveries = accounts::read(draft, parameters, origin.iter(), to, account);
             draft.report.deliveries.extend(deliveries.into_iter().flatten());
-        } else if member.standing == Standing::Gated && own.is_some() {
+        } else if member.standing == Standing::Gated && leader.began.is_some() {
             draft.report.missing_receivers.push(to.port.host.clone());
             draft.findings.push(departed(leader, member));
         }
     }
     let vacancies = leader.roster.vacancies();
-    if !vacancies.is_empty() && own.is_some() && plan.shortfall != Shortfall::GiveUp {
+    if !vacancies.is_empty() && leader.began.is_some() && plan.shortfall != Shortfall::GiveUp {
         draft.findings.push(peers::receivers_missing(&draft.report, &vacancies));
     }
     draft.report.missing_receivers.extend(vacancies.into_iter().map(|name| name.unwrap_or("*").to_owned()));

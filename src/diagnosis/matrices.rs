@@ -5,7 +5,7 @@ use std::{collections::HashSet, time::Duration};
 use super::{
     Draft, Finding,
     accounts::{self, HostDetails, Origin, Recipient},
-    assess, gates, mesh, mesh_faults,
+    assess, gates, mesh, mesh_faults, rate,
 };
 use crate::{
     model::Standing,
@@ -20,7 +20,7 @@ use crate::{
         prober,
     },
     report::{
-        Delivery, SaStatus, Sent,
+        Cause, Delivery, SaStatus, Sent,
         mesh::{Mesh, Rank},
         micros,
     },
@@ -51,12 +51,12 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
     });
     let ranks = ranks.collect();
     let origin = |(row, &rank): (usize, &u16)| {
-        let (member, details) = (members[usize::from(rank)]?, details[usize::from(rank)].as_ref());
-        let (port, nonce, totals) = (&member.identity.port, member.identity.place?.nonce, member.totals.as_ref()?);
-        Some((
-            row,
-            Origin { port, nonce, totals: Some(totals), blast: details.and_then(|details| details.blast.as_ref()) },
-        ))
+        let member = members[usize::from(rank)]?;
+        let blast = details[usize::from(rank)].as_ref().and_then(|details| details.blast.as_ref());
+        // A blast that a signal ended has its totals only in the account.
+        let totals = Some(member.totals.as_ref().or(blast.map(|blast| &blast.totals))?);
+        let (port, nonce) = (&member.identity.port, member.identity.place?.nonce);
+        Some((row, Origin { port, nonce, totals, blast, leads: rank == 0 }))
     };
     let origins: Vec<_> = turns.senders.iter().enumerate().filter_map(origin).collect();
     let mut matrices = blank(turns, ranks, prober::mesh_gap(turns.senders.len(), parameters.streams()));
@@ -70,7 +70,12 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
         };
         let others = || origins.iter().filter(|(row, _)| usize::from(turns.senders[*row]) != rank);
         let to = Recipient { id: member.id, port: &member.identity.port, standing: Standing::Gated };
+        let earlier_outages = draft.report.outages.len();
         let column = accounts::read(draft, parameters, others().map(|(_, origin)| origin), to, account);
+        // An outage that a rank saw has its own cause, and hits whichever sender has its turn.
+        let seen = draft.report.outages[earlier_outages..].iter().filter(|outage| outage.cause <= Cause::QueueError);
+        let lost = column.iter().filter_map(|pair| Delivery::lost(pair)).reduce(u64::saturating_add);
+        let is_explained = lost > Some(0) && seen.map(|outage| outage.lost).reduce(u64::saturating_add) >= lost;
         let admits = |delivery: &Delivery| gates::admits(delivery, &plan.terms.gates);
         for (&(row, _), pair) in others().zip(&column) {
             matrices.expected[row] = Some(Delivery::sum(pair, |delivery| delivery.expected.unwrap_or(0)));
@@ -78,7 +83,7 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
             matrices.join_to_ready_us[row][rank] = Delivery::slowest_ready(pair);
             let rate = Delivery::rate_per_qp(pair, |delivery| delivery.messages_per_s);
             matrices.messages_per_s[row][rank] = rate.map(|rate| rate.round() as u64);
-            faulty.extend((!pair.iter().all(admits)).then_some((matrices.senders[row], rank as u32)));
+            faulty.extend((!pair.iter().all(admits) && !is_explained).then_some((matrices.senders[row], rank as u32)));
         }
         let column = column.concat();
         keep_if_telling(&mut judged, assess::receiver(&draft.report, &column));
@@ -125,6 +130,8 @@ fn add_details(draft: &mut Draft, rank: u32, member: &Member, details: &mut Host
             status => readiness.sa.status = status,
         }
     }
+    let paced = draft.report.parameters.as_ref().zip(details.blast.as_ref());
+    details.findings.extend(paced.and_then(|(parameters, blast)| rate::not_reached(parameters, blast)));
     mesh::merge(&mut draft.findings, &port.host, std::mem::take(&mut details.findings));
 }
 

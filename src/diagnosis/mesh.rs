@@ -20,7 +20,7 @@ pub fn rank_0_not_heard(report: &Report, waited: Duration) -> Finding {
 }
 
 pub fn rank_0_silent() -> Finding {
-    let advice = "Its process was killed, or its link went down, so this job has no report.";
+    let advice = "Its process was killed, or a link between here and there went down. If it lives, it has the report.";
     Code::Rank0Silent.finding("rank 0 fell silent", advice)
 }
 

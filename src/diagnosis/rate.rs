@@ -1,16 +1,16 @@
-//! The rate that a sender reached or searched for, and its latency samples.
+//! The rate that a sender reached or searched for.
 
-use super::{Code, Finding};
+use super::{Code, Finding, accounts::BlastRecord};
 use crate::{
     measure::rate_search::SHORTFALL,
-    model::{Parameters, Port},
+    model::Parameters,
     report::{RateSearch, Report, Sent, units},
 };
 
-/// Not for a run in which an outage paused the sender.
-pub fn not_reached(parameters: &Parameters, sent: &Sent) -> Option<Finding> {
+pub fn not_reached(parameters: &Parameters, blast: &BlastRecord) -> Option<Finding> {
+    let sent = Sent::new(parameters, blast.totals.messages(), blast.span);
     let asked = parameters.rate_per_s? * parameters.streams() as f64;
-    let reached = sent.messages_per_s.filter(|&reached| reached < asked * SHORTFALL)?;
+    let reached = sent.messages_per_s.filter(|&reached| reached < asked * SHORTFALL && blast.incidents.is_empty())?;
     let [reached, asked] = [reached, asked].map(units::message_rate);
     let advice = "Its port, the group's rate or its CPU is the limit. --qps spreads the work over more threads.";
     Some(Code::RateNotReached.finding(format!("the sender reached {reached} of the {asked} that --rate asks"), advice))
@@ -33,11 +33,4 @@ pub fn limit_not_reached(report: &Report, search: &RateSearch) -> Option<Finding
     let limit = if is_short { "the sender could go no faster" } else { "--find-rate allows no more" };
     let message = format!("nothing was lost up to {}, and {limit}", report.paced_rate(found));
     Some(Code::LimitNotReached.finding(message, "The receivers may take more."))
-}
-
-pub fn echoes_missing(receiver: &Port, samples: u64, answered: u64) -> Option<Finding> {
-    let share = format!("{} of {}", units::count(answered), units::plural(samples, "sample"));
-    let message = format!("{receiver} echoed {share}; the percentiles cover only those");
-    (answered < samples || samples == 0)
-        .then(|| Code::EchoesMissing.finding(message, "Lower --rate until nothing is lost."))
 }

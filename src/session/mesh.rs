@@ -34,6 +34,8 @@ pub struct Options {
     pub senders: Vec<u16>,
     pub all_at_once: bool,
     pub quiet_time: Duration,
+    /// The user's name for it, without the launcher's job.
+    pub session: Option<String>,
     pub run: lead::Options,
 }
 
@@ -44,6 +46,7 @@ pub async fn run(
     publish: &mut dyn FnMut(Report) -> anyhow::Result<u8>,
 ) -> anyhow::Result<u8> {
     let mut draft = process.draft(Role::Mesh);
+    draft.report.session = options.session.clone();
     (draft.report.parameters, draft.report.gates) = (Some(options.run.parameters.clone()), Some(options.run.gates));
     let mut endpoint = match open(process, options).await {
         Ok(endpoint) => endpoint,
@@ -76,7 +79,7 @@ pub async fn run(
 }
 
 async fn open<'a, 'p>(process: &'a mut Process<'p>, options: &Options) -> Result<Endpoint<'a, 'p>> {
-    let Options { rank, senders, all_at_once, quiet_time, run: lead } = options;
+    let Options { rank, senders, all_at_once, quiet_time, run: lead, .. } = options;
     let shared = (lead.wanted.count(), senders, all_at_once, &lead.parameters);
     let flags = xxh3_64(&postcard::to_stdvec(&shared).expect("a Vec takes any flags"));
     let place = MeshPlace::new(*rank, flags, fastrand::u32(..));

@@ -166,9 +166,10 @@ fn a_mesh_takes_the_flags_of_send() {
         assert_eq!(pairs.len(), 6);
         assert_eq!(Vec::from_iter(report.paths.iter().map(|path| path.path.hops.len())), [3, 3]);
 
-        labctl(&["loss", &host(1), "100"]);
-        let mesh = finish(start(2, "--duration 100ms --rate 1k --timeout 2s --senders 0"), 1).mesh.unwrap();
-        assert!(mesh.expected[0] > Some(0) && mesh.lost[0][1] == mesh.expected[0], "{mesh:?}");
+        let _other = start_rank(1, 2, "--latency");
+        let text = start_rank(0, 2, "--latency --trace").finish().stdout;
+        assert!(text.contains("\nPath ") && text.contains("\nRound trip"), "{text}");
+        finding(&finish(start(2, "--rate 1G -C 100"), 0), "rate_not_reached");
     });
 }
 
@@ -184,6 +185,7 @@ fn a_timed_mesh_outlives_a_link_that_flaps() {
         labctl(&["sweep"]);
         eventually("it sends again", || joined_mlids(&host(1)).len() > 1 && ranks[1].is_blasting());
         ranks[0].signal(SIGINT);
-        assert_eq!(finish(ranks, 130).receivers.len(), 2);
+        let mesh = finish(ranks, 130).mesh.unwrap();
+        assert!(mesh.expected.iter().all(|&sent| sent > Some(0)) && mesh.suspects.is_empty(), "{mesh:?}");
     });
 }

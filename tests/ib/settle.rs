@@ -156,3 +156,13 @@ fn a_trial_of_several_groups_waits_for_all_of_them() {
         assert_eq!((receiver.finish().report(0).trials_served, joined_mlids("h1-2").len()), (Some(2), 1 + 2 * 4));
     });
 }
+
+#[test]
+fn a_study_without_all_its_receivers_fails() {
+    in_lab(Lab::small(), || {
+        let _receiver = recv("h1-2", "");
+        let flags = "--json -r 2 --allow-missing --timeout 2s --trials 1";
+        let report = probe::run(&mut settle(&[], flags)).report(1);
+        assert_eq!((&*report.findings[0].code, report.settle.unwrap().trials.len()), ("receivers_missing", 1));
+    });
+}

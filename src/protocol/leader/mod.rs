@@ -92,7 +92,7 @@ pub struct Leader {
     pub roster: Roster,
     pub phase: Phase,
     pub trouble: Option<Trouble>,
-    /// When the first blast was cued.
+    /// When the first blast, or the trials, were cued.
     pub began: Option<Duration>,
     /// Of the leader's own blast.
     pub totals: Option<Totals>,
@@ -455,7 +455,7 @@ impl Leader {
             // `Start` and `Trials` keep their own deadlines, and the send loops end when their queues stall.
             _ => Duration::MAX,
         };
-        if matches!(stage, Stage::Send { .. }) {
+        if matches!(stage, Stage::Send { .. } | Stage::Trials) {
             self.began.get_or_insert(now);
         }
         self.cue = Cue { serial: self.cue.serial + 1, stage, crowd: self.crowd() };

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{findings, labelled, setting, verdict_line};
+use super::{findings, labelled, latencies, paths, setting, verdict_line};
 use crate::{
     measure::median,
     model::printable,
@@ -50,7 +50,8 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
     let ready =
         spread(&mesh.join_to_ready_us, units::time).map(|text| ("Ready", format!("{text}; probes {gap} apart")));
     let rate = spread(&mesh.messages_per_s, units::message_rate).map(|text| ("Rate", text));
-    let facts = setting(report).into_iter().chain([("Ranks", ranks)]).chain(ready).chain(rate);
+    let facts = setting(report).into_iter().chain([("Ranks", ranks)]).chain(ready).chain(rate).chain(paths(report));
+    let round_trips = latencies(report).map_or(String::new(), |table| format!("\n{table}\n"));
 
     let loss_mark = |row, lost: u64| match (lost, report.expected_in_row(row).unwrap_or(0)) {
         (0, _) => '.',
@@ -74,7 +75,7 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
         _ => "\n`mcast-probe report FILE --output mesh.html` draws the matrices of a saved report.\n".into(),
     };
     format!(
-        "{}\n{}{matrices}{}",
+        "{}\n{}{matrices}{round_trips}{}",
         verdict_line(report, headline(report, mesh)),
         labelled(facts),
         findings(&report.findings)

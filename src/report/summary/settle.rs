@@ -1,6 +1,6 @@
 //! The report of `settle` at a terminal.
 
-use super::{findings, labelled, setting, verdict_line};
+use super::{findings, labelled, paths, setting, verdict_line};
 use crate::{
     model::{JoinOrder, Standing},
     report::{Report, formats::tables, settle::Settle, units},
@@ -24,7 +24,7 @@ pub fn full(report: &Report, settle: &Settle) -> String {
     };
     let receivers = report.receivers.iter().filter(|receiver| receiver.standing == Standing::Gated).count();
     let trials = format!("{order}; {}", units::plural(receivers as u64, "receiver"));
-    let facts = setting(report).into_iter().take(1).chain([("Trials", trials)]);
+    let facts = setting(report).into_iter().take(1).chain([("Trials", trials)]).chain(paths(report));
     let sections =
         [tables::phases(settle).text(), Some(histogram(settle)), tables::sleeps(settle).text(), confidence(settle)];
     let sections: String = sections.into_iter().flatten().map(|section| format!("\n{section}\n")).collect();
