@@ -11,6 +11,7 @@ use std::{
 use mcast_probe::{
     model::{Gid, Lid, Peer, Qpn},
     protocol::{
+        credit::Grants,
         tally::Tally,
         wire::{DATA_HEADER_BYTES, RunId, Session, Stamp},
     },
@@ -33,7 +34,7 @@ fn main() {
             slot[..DATA_HEADER_BYTES].copy_from_slice(&stamp.header(sequence));
         }
         let check = median_ns(|| {
-            let mut tally = Tally::new(session, None, 1);
+            let mut tally = Tally::new(session, None, Grants::new(0, (0, 1), 1));
             for batch in ring.chunks(STRIDE * BATCH) {
                 tally.take(Duration::ZERO, 1, batch.chunks(STRIDE).map(|slot| (&slot[..size], from)), drop);
             }

@@ -43,7 +43,7 @@ pub struct MeshArgs {
     /// The ranks that send, such as 0,4-7 [default: all]
     #[arg(long, value_name = "LIST", value_parser = values::ranks)]
     pub senders: Option<Ranks>,
-    /// Send all together, and not in turn. The default --count is then shared among the senders
+    /// Send all together, and not in turn
     #[arg(long)]
     pub all_at_once: bool,
     /// Bytes in a message, from 32 to the MTU
@@ -102,10 +102,7 @@ impl MeshArgs {
         senders.dedup();
         ensure!(senders.last() < Some(&ranks), "--senders names a rank past the last, {}", ranks - 1);
         let mut run = self.path.options(Wanted::Ranks(ranks), Shortfall::MeasureAll, self.timeout, self.gates.gates());
-        // A default run fits the receive queue.
-        let shares = if self.all_at_once { senders.len() as u64 } else { 1 };
-        (run.parameters.count, run.parameters.size_bytes) =
-            (run.parameters.count.map(|count| (count / shares).max(1)), self.size);
+        run.parameters.size_bytes = self.size;
         let run = self.blast.apply(&self.spread, run)?;
         let (streams, most) = (senders.len() * run.parameters.streams(), usize::from(MAX_RANKS).pow(2));
         ensure!(

@@ -25,12 +25,15 @@ pub struct BlastArgs {
     /// Send for this long, in place of a count, and go on through outages
     #[arg(long, value_name = "TIME", conflicts_with = "count", value_parser = values::time)]
     pub duration: Option<Duration>,
-    /// Messages a second from each QP to each group [default: unpaced]
+    /// Messages a second from each QP to each group [default: as fast as the receivers take them]
     #[arg(long, value_name = "N", group = "pacing", value_parser = values::rate)]
     rate: Option<f64>,
     /// Send this many back to back, at the same average rate
     #[arg(long, value_name = "N", requires = "pacing", value_parser = value_parser!(u32).range(1..=1_000_000))]
     burst: Option<u32>,
+    /// Blast without waiting for the receivers to have room, so that a slow one loses messages in its own queue
+    #[arg(long, conflicts_with = "pacing")]
+    open_loop: bool,
     /// Have receivers echo sampled messages, and report round-trip times. Both ends then poll without sleeping
     #[arg(long)]
     latency: bool,
@@ -54,6 +57,7 @@ impl BlastArgs {
             qps: spread.qps,
             groups: spread.groups,
             latency: self.latency,
+            open_loop: Some(self.open_loop),
             ..options.parameters
         };
         Ok(Options { parameters, max_outage: self.max_outage, ..options })

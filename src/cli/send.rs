@@ -19,7 +19,7 @@ const EXAMPLES: &str = "Examples:
   mcast-probe send                                       1,000 messages to one `mcast-probe recv`
   mcast-probe send --expect b,c --output run.json        wait for hosts b and c; save the report
   mcast-probe send --duration 1h --rate 10k --interval 10s   a soak test that outlives outages
-  mcast-probe send --size 64..4096 --count 1M --max-loss 100%   a row for each size
+  mcast-probe send --size 64..4096 --count 1M            a row for each size
   mcast-probe send --rate 100k --duration 5s --latency   round trips under load
   mcast-probe send --find-rate 5M                        the highest rate without loss";
 

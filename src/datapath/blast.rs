@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use super::{now, wait};
+use super::{credits::CreditQp, now, wait};
 use crate::{
     measure::{latency::Sampler, pacer::Pacer},
-    model::Parameters,
+    model::{Parameters, Pauses},
     protocol::{
         MAX_SEQUENCE,
         message::{Message, Total},
@@ -22,6 +22,8 @@ use crate::{
 const CHAIN_WITH_ECHOES: usize = 8;
 /// How long after the last echo the rest are given up.
 const ECHO_PATIENCE: Duration = Duration::from_millis(250);
+/// How long the loop polls for a credit before it sleeps. An interrupt costs about as much.
+const CREDIT_SPIN: Duration = Duration::from_micros(50);
 
 pub struct DataQp {
     pub sends: SendRing,
@@ -47,6 +49,15 @@ struct Stream {
     next: u64,
 }
 
+/// What a send loop shares with the other loops and its owner.
+#[derive(Clone, Copy)]
+pub struct Surroundings<'a> {
+    pub groups: &'a [Destination],
+    pub gauge: &'a Gauge,
+    /// Set when the blast waits for its receivers.
+    pub credits: Option<&'a CreditQp>,
+}
+
 /// One QP's messages to every group. It outlives its QP, so that it can go on after an outage.
 pub struct Blast {
     run: RunId,
@@ -54,35 +65,41 @@ pub struct Blast {
     count: u64,
     duration: Option<Duration>,
     pacer: Option<Pacer>,
-    /// After a pause of its thread, the schedule moves back, and no burst makes up for it.
-    steady: bool,
     streams: Vec<Stream>,
+    /// Messages that were claimed from the window, and have not been reported to it as complete.
+    claimed: u64,
+    /// When the loop last looked at the clock, or had last waited for credits.
+    last_awake: Duration,
+    ended: Duration,
     pub sampler: Option<Sampler>,
     pub began: Option<Duration>,
-    ended: Duration,
+    pub pauses: Pauses,
+    /// To each group: numbers that were passed over, because they fell due during an outage.
+    pub unsent: u64,
 }
 
 impl Blast {
-    pub fn new(run: RunId, parameters: &Parameters, qp: u16, sampler: Option<Sampler>) -> Self {
+    /// `sampling` is the gap between latency samples, and how many receivers echo them.
+    pub fn new(run: RunId, parameters: &Parameters, qp: u16, sampling: Option<(Duration, usize)>) -> Self {
         let size = parameters.size_bytes as usize;
         let stream = |group| Stream { stamp: Stamp::new(run, group * parameters.qps + qp, size), next: 0 };
+        let pacer = parameters.rate_per_s.map(|rate| Pacer::new(rate, parameters.burst.into()));
+        let burst_gap = pacer.map_or(Duration::ZERO, |pacer| pacer.time_for(pacer.burst));
         Self {
             run,
             size,
             count: parameters.count.unwrap_or(MAX_SEQUENCE),
             duration: parameters.duration(),
-            pacer: parameters.rate_per_s.map(|messages_per_s| Pacer { messages_per_s, burst: parameters.burst.into() }),
-            steady: false,
+            pacer,
             streams: (0..parameters.groups).map(stream).collect(),
-            sampler,
-            began: None,
+            claimed: 0,
+            last_awake: Duration::ZERO,
             ended: Duration::ZERO,
+            sampler: sampling.map(|(gap, receivers)| Sampler::new(gap, burst_gap, receivers)),
+            began: None,
+            pauses: Pauses::default(),
+            unsent: 0,
         }
-    }
-
-    /// Round trips are timed from the schedule, so one that has them keeps to it.
-    pub fn steady(self, wanted: bool) -> Self {
-        Self { steady: wanted && self.sampler.is_none(), ..self }
     }
 
     /// Messages to each group, and the time from the first post to the last completion. A paced blast's time runs
@@ -92,40 +109,48 @@ impl Blast {
         Total { messages: self.sent_to_all(), span }
     }
 
+    /// How long the messages that were sent would take at `--rate`.
+    pub fn time_on_schedule(&self) -> Option<Duration> {
+        self.pacer.map(|pacer| pacer.time_for(self.sent_to_all() - self.unsent))
+    }
+
     fn sent_to_all(&self) -> u64 {
         self.streams.last().map_or(0, |stream| stream.next)
     }
 
     /// Sends until the count, the duration or `gauge.stop`, and drains the queue.
-    pub fn run(&mut self, qp: &mut DataQp, groups: &[Destination], gauge: &Gauge) -> rdma::Result<()> {
+    pub fn run(&mut self, qp: &mut DataQp, around: Surroundings) -> rdma::Result<()> {
         wait::for_sends(&mut qp.sends, 0, || Ok(()))?;
         qp.sends.fill(&self.streams[0].stamp.message(self.size));
-        self.send(qp, groups, gauge).inspect_err(|_| self.ended = now())?;
+        let sent = self.send(qp, around).inspect_err(|_| self.ended = now());
+        around.credits.inspect(|credits| credits.completed(std::mem::take(&mut self.claimed)));
+        sent?;
         self.await_echoes(qp)
     }
 
-    fn send(&mut self, qp: &mut DataQp, groups: &[Destination], gauge: &Gauge) -> rdma::Result<()> {
+    fn send(&mut self, qp: &mut DataQp, around: Surroundings) -> rdma::Result<()> {
         let chain = if self.sampler.is_some() { CHAIN_WITH_ECHOES } else { CHAIN }.min(qp.sends.depth() / 2).max(1);
-        let start = now();
-        let began = *self.began.get_or_insert(start);
-        let stop_at = self.duration.map(|duration| began + duration);
-        // After an outage the schedule starts afresh: making up for it would be a burst that nobody asked for.
-        let mut schedule = Schedule { start, first: self.sent_to_all(), pacer: self.pacer };
-        let timed = stop_at.is_some() || self.pacer.is_some() || self.sampler.is_some();
         // Groups take turns by the chain. One group needs the clock and the stop flag less often.
-        let stride =
-            if groups.len() == 1 && self.sampler.is_none() { chain.max(qp.sends.depth()) } else { chain } as u64;
+        let is_plain = around.groups.len() == 1 && self.sampler.is_none() && self.pacer.is_none();
+        let stride = if is_plain { chain.max(qp.sends.depth()) } else { chain } as u64;
+        if self.began.is_none() {
+            self.claim(qp, around, 0)?;
+        }
+        let stop_at = self.begin(now());
         let mut idle_since = None;
         loop {
-            let sent = self.sent_to_all();
-            gauge.sent.store(sent, Relaxed);
-            let time = if timed { now() } else { start };
-            let next_due = schedule.due_at(sent).unwrap_or(time);
-            if sent >= self.count || gauge.stop.load(Relaxed) || stop_at.is_some_and(|stop| next_due.max(time) >= stop)
-            {
+            let (sent, time) = (self.sent_to_all(), now());
+            around.gauge.sent.store(sent - self.unsent, Relaxed);
+            let is_stopped = around.gauge.stop.load(Relaxed);
+            if sent < self.count && !is_stopped {
+                self.note_lateness(time, sent);
+            }
+            let next_due = self.pacer.map_or(time, |pacer| pacer.due_at(sent));
+            if sent >= self.count || is_stopped || next_due.max(time) >= stop_at {
                 self.wait_for_sends(qp, 0)?;
-                // Waiting for a message that was then not sent is no part of the blast.
-                self.ended = idle_since.unwrap_or_else(now).max(schedule.end_of(sent));
+                // Waiting for a message that a stop then called off is no part of the blast.
+                let ended = idle_since.filter(|_| is_stopped).unwrap_or_else(now);
+                self.ended = self.pacer.map_or(ended, |pacer| pacer.end_of(sent).max(ended));
                 return Ok(());
             }
             if next_due > time {
@@ -133,33 +158,59 @@ impl Blast {
                 self.idle(qp, next_due - time)?;
                 continue;
             }
-            if let Some(pacer) = self.pacer.filter(|_| self.steady) {
-                schedule.start += pacer.excess(time - next_due);
-            }
             // A round that an outage cut short is finished first, so that all groups get the same count.
-            let due = schedule.due_by(time).min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].next);
-            for (group, destination) in groups.iter().enumerate() {
-                self.send_to(qp, group, destination, due, chain, (time, &schedule))?;
+            let due = self.pacer.map_or(u64::MAX, |pacer| pacer.due_by(time));
+            let due = due.min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].next);
+            for group in 0..around.groups.len() {
+                self.send_to(qp, around, group, (due, chain), time)?;
             }
             idle_since = None;
         }
+    }
+
+    /// Starts the schedule, or starts it again after an outage. Returns when the blast must stop.
+    fn begin(&mut self, now: Duration) -> Duration {
+        let (resumes, began) = (self.began.is_some(), *self.began.get_or_insert(now));
+        let (sent, stop_at) = (self.sent_to_all(), self.duration.map_or(Duration::MAX, |duration| began + duration));
+        if let Some(pacer) = &mut self.pacer {
+            // What fell due meanwhile is not sent late, which would be a burst. The receivers count it as lost.
+            let missed = if resumes { pacer.due_by(now.min(stop_at)) - pacer.burst } else { 0 };
+            let next = missed.min(self.count).max(sent);
+            self.streams.iter_mut().for_each(|stream| stream.next = stream.next.max(next));
+            self.unsent += next - sent;
+            pacer.start(now, next);
+        }
+        self.last_awake = now;
+        stop_at
+    }
+
+    #[inline]
+    fn note_lateness(&mut self, time: Duration, sent: u64) {
+        let since_awake = time - std::mem::replace(&mut self.last_awake, time);
+        let Some(pacer) = &mut self.pacer else {
+            // A round over many groups takes long by itself.
+            return self.pauses.note(since_awake * u32::from(self.streams.len() == 1));
+        };
+        let delay = pacer.give_up_lateness(time, sent);
+        self.pauses.note(delay);
+        self.sampler.iter_mut().for_each(|sampler| sampler.delayed(delay));
     }
 
     #[inline]
     fn send_to(
         &mut self,
         qp: &mut DataQp,
+        around: Surroundings,
         group: usize,
-        destination: &Destination,
-        until: u64,
-        chain: usize,
-        (time, schedule): (Duration, &Schedule),
+        (until, chain): (u64, usize),
+        time: Duration,
     ) -> rdma::Result<()> {
+        let destination = &around.groups[group];
         while self.streams[group].next < until {
             let Stream { stamp, next: mut sequence } = self.streams[group];
             let wanted = ((until - sequence) as usize).min(chain);
             self.wait_for_sends(qp, qp.sends.depth() - wanted)?;
-            let count = wanted.min(qp.sends.room());
+            let count @ 1.. = self.claim(qp, around, wanted.min(qp.sends.room()))? else { break };
             // Counted first: if the post fails, part of the chain may have left.
             self.streams[group].next += count as u64;
             let write = |slot: &mut [u8], word| slot[..DATA_HEADER_BYTES].copy_from_slice(&stamp.header(word));
@@ -177,8 +228,9 @@ impl Blast {
                     sequence += 1;
                 })?,
                 Some(sampler) => qp.sends.post(destination, count, self.size, |slot| {
-                    let eligible = is_eligible(sequence, schedule.pacer.map_or(chain as u64, |pacer| pacer.burst));
-                    let tag = eligible.then(|| sampler.sample(time, schedule.due_at(sequence), sequence)).flatten();
+                    let eligible = is_eligible(sequence, self.pacer.map_or(chain as u64, |pacer| pacer.burst));
+                    let scheduled = || self.pacer.map(|pacer| pacer.due_at(sequence));
+                    let tag = eligible.then(|| sampler.sample(time, scheduled(), sequence)).flatten();
                     write(slot, tag.map_or(sequence, |tag| wire::echo_word(sequence, tag)));
                     sequence += 1;
                 })?,
@@ -186,6 +238,34 @@ impl Blast {
             take_echoes(self.run, &mut self.sampler, &mut qp.echoes)?;
         }
         Ok(())
+    }
+
+    /// Waits until the receivers have room, and returns for how many of the wanted messages. After a stop it is 0.
+    #[inline]
+    fn claim(&mut self, qp: &mut DataQp, around: Surroundings, wanted: usize) -> rdma::Result<usize> {
+        let Some(credits) = around.credits else { return Ok(wanted) };
+        let mut waiting_since = None;
+        while !around.gauge.stop.load(Relaxed) {
+            let time = now();
+            if let Some(granted) = credits.claim(time, wanted as u64)? {
+                self.last_awake += waiting_since.map_or(Duration::ZERO, |since| time - since);
+                self.claimed += granted;
+                return Ok(granted as usize);
+            }
+            let waited = time - *waiting_since.get_or_insert(time);
+            if waited >= CREDIT_SPIN {
+                self.wait_for_sends(qp, 0)?;
+                credits.completed(std::mem::take(&mut self.claimed));
+                credits.tell_if_overdue(waited);
+            }
+            if waited >= CREDIT_SPIN && self.sampler.is_none() {
+                credits.sleep(waited)?;
+            } else if !take_echoes(self.run, &mut self.sampler, &mut qp.echoes)? {
+                // The receiver may need this CPU.
+                thread::yield_now();
+            }
+        }
+        Ok(0)
     }
 
     #[inline]
@@ -213,30 +293,6 @@ impl Blast {
             thread::yield_now();
         }
         Ok(())
-    }
-}
-
-/// A pacer, anchored at the message with which the loop started.
-struct Schedule {
-    start: Duration,
-    first: u64,
-    pacer: Option<Pacer>,
-}
-
-impl Schedule {
-    #[inline]
-    fn due_at(&self, sequence: u64) -> Option<Duration> {
-        self.pacer.map(|pacer| self.start.saturating_add(pacer.due_at(sequence - self.first)))
-    }
-
-    /// When the period of the message before `sequence` is over.
-    fn end_of(&self, sequence: u64) -> Duration {
-        self.start.saturating_add(self.pacer.map_or(Duration::ZERO, |pacer| pacer.time_for(sequence - self.first)))
-    }
-
-    #[inline]
-    fn due_by(&self, time: Duration) -> u64 {
-        self.pacer.map_or(u64::MAX, |pacer| pacer.due_by(time - self.start).saturating_add(self.first))
     }
 }
 

@@ -20,6 +20,7 @@ use super::now;
 use crate::{
     model::{Gid, Lid, Peer},
     protocol::{
+        credit::Grant,
         message::{MemberId, Message},
         tally::{Notice, Received, SharedTally},
         wire::Control,
@@ -27,6 +28,8 @@ use crate::{
     rdma::{self, Datagram, Destination, RecvRing, SendRing},
 };
 
+/// The longest echo or credit.
+pub const ANSWER_BYTES: usize = 64;
 /// How long the loop keeps polling after data. An interrupt costs about as much.
 const SPIN: Duration = Duration::from_micros(50);
 /// The same after an echo: a wake-up would count in the next round trip.
@@ -46,7 +49,7 @@ impl Addresses {
     }
 }
 
-/// What their owner tells the receive loops.
+/// What its owner tells a receive loop.
 pub struct Signals {
     /// How to read a packet's source, which only the join tells.
     pub over_ipv4: AtomicBool,
@@ -61,7 +64,11 @@ impl Signals {
 
     pub fn stop(&self) {
         self.stop.store(true, Relaxed);
-        // Adding 1 to a counter that nobody else writes cannot fail.
+        self.wake();
+    }
+
+    pub fn wake(&self) {
+        // Adding 1 to a 64-bit counter cannot fail.
         let _ = self.wake.write(1);
     }
 }
@@ -84,61 +91,71 @@ impl Received for Arrived<'_> {
 
 pub struct Listener {
     pub ring: RecvRing,
+    /// For echoes and credits.
+    pub answers: SendRing,
     /// Set on one QP only, so that a receiver echoes each sample once.
-    pub echoes: Option<(MemberId, SendRing)>,
+    pub echoes_as: Option<MemberId>,
     pub tally: SharedTally,
     pub signals: Arc<Signals>,
     pub addresses: Addresses,
 }
 
 impl Listener {
-    /// Counts data until told to stop, and passes on every other packet of ours, and each echo that it has no way to send.
+    /// Counts data until told to stop. It passes on every other packet of ours, and each answer that it cannot send.
     pub fn run(mut self, mut forward: impl FnMut(Notice)) -> rdma::Result<()> {
         let full_batch = self.ring.batch();
         let (mut backlog, mut spin_until, mut armed) = (0, Duration::ZERO, false);
         let mut notices = Vec::with_capacity(full_batch);
-        let mut packet = Vec::with_capacity(128);
+        let mut packet = Vec::with_capacity(ANSWER_BYTES);
         while !self.signals.stop.load(Relaxed) {
             let batch = self.ring.poll()?;
-            let time = now();
-            if batch.is_empty() {
-                backlog = 0;
-                if time < spin_until {
-                    thread::yield_now();
-                } else if armed {
-                    self.sleep();
-                    armed = false;
-                } else {
-                    self.ring.arm()?;
-                    armed = true;
-                }
-                continue;
+            let (time, taken, over_ipv4) = (now(), batch.len(), self.signals.over_ipv4.load(Relaxed));
+            let mut tally = self.tally.lock();
+            if taken > 0 {
+                let arrived = batch.iter().map(|datagram| Arrived { datagram, over_ipv4 });
+                tally.take(time, backlog + taken, arrived, |notice| notices.push(notice));
             }
-            let (taken, over_ipv4) = (batch.len(), self.signals.over_ipv4.load(Relaxed));
-            let arrived = batch.iter().map(|datagram| Arrived { datagram, over_ipv4 });
-            self.tally.lock().take(time, backlog + taken, arrived, |notice| notices.push(notice));
-            // A short batch emptied the queue, but its own buffers are still out.
-            backlog = if taken == full_batch { backlog + taken } else { taken };
             if notices.len() < taken {
                 spin_until = spin_until.max(time + SPIN);
             }
+            notices.extend(tally.grants.polled(taken, taken < full_batch).map(Notice::Grant));
+            drop(tally);
+            // A short batch emptied the queue, but its own buffers are still out.
+            backlog = if taken == full_batch { backlog + taken } else { taken };
             for notice in notices.drain(..) {
-                let Notice::EchoWanted { from, run, tag, sequence } = notice else {
+                if matches!(notice, Notice::EchoWanted { .. }) && self.echoes_as.is_some() {
+                    spin_until = time + SPIN_AFTER_ECHO;
+                }
+                if !self.answer(&notice, &mut packet)? {
                     forward(notice);
-                    continue;
-                };
-                let Some((member, sends)) = &mut self.echoes else { continue };
-                let Some(source) = self.addresses.of(from) else {
-                    forward(notice);
-                    continue;
-                };
-                let message = Message::Echo { member: *member, tag, sequence };
-                Control { run, reply_to: sends.queue_pair().number(), message }.encode(0, &mut packet);
-                sends.send(&source, &packet)?;
-                spin_until = time + SPIN_AFTER_ECHO;
+                }
+            }
+            match taken {
+                1.. => {}
+                0 if time < spin_until => thread::yield_now(),
+                0 if std::mem::take(&mut armed) => self.sleep(),
+                0 => armed = self.ring.arm().map(|()| true)?,
             }
         }
         Ok(())
+    }
+
+    /// Returns whether nothing is left to do about the notice.
+    fn answer(&mut self, notice: &Notice, packet: &mut Vec<u8>) -> rdma::Result<bool> {
+        let (to, run, message) = match (notice, self.echoes_as) {
+            (&Notice::EchoWanted { from, run, tag, sequence }, Some(member)) => {
+                (Some(from), run, Message::Echo { member, tag, sequence })
+            }
+            (Notice::EchoWanted { .. }, None) => return Ok(true),
+            (&Notice::Grant(Grant { run, to, credit }), _) => {
+                self.ring.repost()?;
+                (to, run, Message::Credit(credit))
+            }
+            (Notice::Packet { .. }, _) => return Ok(false),
+        };
+        let Some(source) = to.and_then(|to| self.addresses.of(to)) else { return Ok(false) };
+        Control { run, reply_to: self.answers.queue_pair().number(), message }.encode(0, packet);
+        self.answers.send(&source, packet)
     }
 
     fn sleep(&self) {
@@ -146,5 +163,8 @@ impl Listener {
             [self.ring.as_fd(), self.signals.wake.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // A signal only ends the sleep early.
         let _ = poll(&mut descriptors, PollTimeout::NONE);
+        if descriptors[1].any() == Some(true) {
+            let _ = self.signals.wake.read();
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! Work is done by the batch: one clock read, one lock and one call into the adapter serve up to 64 messages.
 
 pub mod blast;
+pub mod credits;
 pub mod listen;
 pub mod wait;
 

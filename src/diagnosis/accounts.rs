@@ -37,6 +37,8 @@ pub struct BlastRecord {
     /// Since it began.
     pub incidents: Vec<Incident>,
     pub echoes: EchoRecord,
+    /// The receiver whose credits it waited for longest, by `credit_id`.
+    pub slowest: Option<u64>,
 }
 
 /// A source of a run.
@@ -56,6 +58,8 @@ pub struct Recipient<'a> {
     pub id: MemberId,
     pub port: &'a Port,
     pub standing: Standing,
+    /// The rise of its port's count of packets that found no posted receive.
+    pub own_drops: Option<u64>,
 }
 
 impl HostDetails {
@@ -63,10 +67,14 @@ impl HostDetails {
         serde_json::from_str(json).unwrap_or_default()
     }
 
-    pub fn add_to(&mut self, draft: &mut Draft, to: Recipient, heard_us: Option<u64>) {
+    pub fn recipient<'a>(&self, id: MemberId, port: &'a Port, standing: Standing) -> Recipient<'a> {
+        Recipient { id, port, standing, own_drops: self.snapshot.as_ref().and_then(Snapshot::own_drops) }
+    }
+
+    pub fn add_to(&self, draft: &mut Draft, to: Recipient, heard_us: Option<u64>) {
         let (port, environment) = (to.port.clone(), self.environment.clone());
         draft.report.receivers.push(Receiver { port: port.clone(), standing: to.standing, heard_us, environment });
-        draft.report.congestion.extend(self.snapshot.take().map(|snapshot| Congestion { port, snapshot }));
+        draft.report.congestion.extend(self.snapshot.clone().map(|snapshot| Congestion { port, snapshot }));
     }
 }
 
@@ -78,7 +86,7 @@ pub fn read<'a>(
     to: Recipient,
     mut account: Account,
 ) -> Vec<Vec<Delivery>> {
-    let mut heard = account.take_streams();
+    let (mut heard, own_drops) = (account.take_streams(), to.own_drops);
     let from = |origin: &Origin| {
         let streams = heard.close(origin.nonce, parameters.streams(), origin.totals);
         let (incidents, end) =
@@ -102,7 +110,9 @@ pub fn read<'a>(
             |stream| Delivery::new((origin.port, to.port), to.standing, parameters, origin.totals, (&account, stream));
         streams.iter().map(delivery).collect()
     };
-    origins.map(from).collect()
+    let mut deliveries: Vec<Vec<_>> = origins.map(from).collect();
+    Delivery::split_loss(deliveries.iter_mut().flatten().collect(), own_drops);
+    deliveries
 }
 
 fn echoes_missing(receiver: &Port, samples: u64, answered: u64) -> Option<Finding> {

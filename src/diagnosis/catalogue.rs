@@ -133,7 +133,11 @@ catalogue! {
         ReadyTooSlow "ready_too_slow" Error "Join-to-ready, or a trial's first delivery, exceeded `--max-ready`"
         JoinToReadyUnmeasured "join_to_ready_unmeasured" Info "No probe arrived ahead of the data"
         RateTooLow "rate_too_low" Error "A delivery ran below `--min-rate`"
-        RateNotReached "rate_not_reached" Warning "The sender fell short of `--rate`"
+        RateNotReached "rate_not_reached" Warning "The sender fell short of `--rate`. An error when it sent under 90% of what \
+            `--rate` and `--duration` ask for."
+        SenderPaused "sender_paused" Info "The sender stood still for 10 ms or more"
+        MessagesUnsent "messages_unsent" Warning "Messages fell due during the sender's own outage, and count as lost"
+        SlowReceiver "slow_receiver" Info "Names the receiver that [set the pace](send-recv.md#flow-control)"
         NoRatePasses "no_rate_passes" Error "`--find-rate` found no rate within `--max-loss`"
         LimitNotReached "limit_not_reached" Info "`--find-rate` lost nothing at the highest rate that it could try"
         EchoesMissing "echoes_missing" Warning "Some samples of `--latency` were not echoed"

@@ -2,8 +2,8 @@
 
 use super::{
     Draft, Required,
-    accounts::{self, HostDetails, Origin, Recipient},
-    assess, peers, settle,
+    accounts::{self, HostDetails, Origin},
+    assess, gates, pace, peers, settle,
 };
 use crate::{
     model::Standing,
@@ -18,15 +18,17 @@ use crate::{
 pub fn record(draft: &mut Draft, served: Served, own_stop: bool, required: Required) {
     let Served { run, terms, standing, totals, account, trials, end } = served;
     let Some(port) = draft.report.port.clone() else { return };
-    let (sender, parameters, to) = (&terms.leader, &terms.parameters, Recipient { id: 0, port: &port, standing });
+    let (sender, parameters, details) = (&terms.leader, &terms.parameters, HostDetails::parse(&account.details));
+    let to = details.recipient(0, &port, standing);
     (draft.report.run_id, draft.report.gates) = (Some(run.to_string()), Some(terms.gates));
-    HostDetails::parse(&account.details).add_to(draft, to, None);
+    details.add_to(draft, to, None);
     if terms.work == Work::Trials {
         draft.report.trials_served = Some(trials);
         draft.findings.push(settle::trials_served(trials, sender));
     } else {
         draft.report.parameters = Some(parameters.clone());
-        draft.report.sent = totals.as_ref().map(|totals| Sent::new(parameters, totals.messages(), totals.span()));
+        draft.report.sent = totals.as_ref().map(|totals| Sent::new(parameters, totals, totals.span()));
+        draft.findings.extend(totals.iter().flat_map(|totals| pace::judge(&terms, totals)));
         if totals.is_some() || account.first_arrival().is_some() {
             let origin = Origin { port: sender, nonce: run.nonce, totals: totals.as_ref(), blast: None, leads: true };
             draft.report.deliveries = accounts::read(draft, parameters, [&origin].into_iter(), to, account).concat();
@@ -43,6 +45,9 @@ pub fn record(draft: &mut Draft, served: Served, own_stop: bool, required: Requi
         None => Some(peers::sender_silent(sender, terms.max_silence, received)),
     });
     draft.findings.extend(assess::all(&draft.report));
+    if standing == Standing::Late {
+        draft.findings.extend(gates::judge_late(&draft.report.deliveries, &terms.gates, parameters));
+    }
     if standing == Standing::Gated && totals.is_some() && !own_stop {
         draft.findings.extend(required.check_congestion(&draft.report, [&port].into_iter()).err());
     }

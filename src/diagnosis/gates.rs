@@ -2,7 +2,7 @@
 
 use super::{Code, Finding, peers};
 use crate::{
-    model::Gates,
+    model::{Gates, Parameters},
     report::{
         Delivery,
         units::{count, message_rate, plural, time},
@@ -41,7 +41,7 @@ pub fn judge(deliveries: &[Delivery], gates: &Gates) -> Vec<Finding> {
         let at_start = sum(|delivery| delivery.lost_at_start);
         let place = if at_start == lost && lost < expected { ", all at the start" } else { "" };
         let message = format!("{receiver} lost {} of {}{place}", count(lost), plural(expected, "message"));
-        let advice = "The findings below give the evidence. --rate paces the blast; --max-loss allows some loss.";
+        let advice = "The other findings give the evidence. --max-loss allows some loss.";
         findings.push(match all(keeps_loss) {
             true => Code::LossAllowed.finding(format!("{message}, within --max-loss {}", gates.max_loss), "Nothing."),
             false => Code::MessagesLost.finding(message, advice),
@@ -89,6 +89,26 @@ pub fn judge(deliveries: &[Delivery], gates: &Gates) -> Vec<Finding> {
     findings
 }
 
+/// A late receiver's own verdict, on what was sent after it began to hear.
+pub fn judge_late(deliveries: &[Delivery], gates: &Gates, parameters: &Parameters) -> Option<Finding> {
+    let counts = |delivery: &Delivery| {
+        // A probe that came ahead of the data shows that it heard the group from the start.
+        let before = if delivery.join_to_ready_us.is_some() { 0 } else { delivery.lost_at_start };
+        // The blast did not wait for this receiver, so what overflowed its queue says nothing of the fabric.
+        let own = delivery.lost_in_receiver.filter(|_| parameters.waits_for_receivers()).unwrap_or(0);
+        Some((delivery.lost?.saturating_sub(before).saturating_sub(own), delivery.expected?.saturating_sub(before)))
+    };
+    let failed =
+        deliveries.iter().filter_map(counts).filter(|&(lost, expected)| !gates.max_loss.allows(lost, expected));
+    let (lost, expected) = failed.max()?;
+    let share = format!("{} of {}", count(lost), plural(expected, "message"));
+    let message = format!("{} lost {share} after it began to hear", deliveries[0].receiver);
+    Some(
+        Code::MessagesLost
+            .finding(message, "Have the sender wait for it, with --receivers or --expect, and run again."),
+    )
+}
+
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
@@ -105,7 +125,7 @@ mod tests {
 
     /// 1,000 messages in a second, ready after 5 ms.
     fn errors(lost: &[u64], standing: Standing, gates: Gates) -> Vec<Code> {
-        let totals = Totals(vec![Total { messages: 1000, span: Duration::from_secs(1) }]);
+        let totals = Totals { qps: vec![Total { messages: 1000, span: Duration::from_secs(1) }], ..Totals::default() };
         let whole = Account { lanes: vec![Default::default()], ..Account::default() };
         let delivery = |&lost: &u64| {
             let account = StreamAccount {

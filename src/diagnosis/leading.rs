@@ -2,11 +2,11 @@
 
 use super::{
     Draft, Finding, Required,
-    accounts::{self, BlastRecord, HostDetails, Origin, Recipient},
-    assess, matrices, mesh, peers, rate, settle,
+    accounts::{self, BlastRecord, HostDetails, Origin},
+    assess, matrices, mesh, pace, peers, settle,
 };
 use crate::{
-    model::Standing,
+    model::{LimitedBy, Standing},
     protocol::{
         account::Account,
         leader::{
@@ -14,7 +14,7 @@ use crate::{
             roster::{Departure, Member},
         },
     },
-    report::{SaStatus, Sent, micros},
+    report::{Delivery, SaStatus, Sent, micros},
 };
 
 /// The draft has the leader's port, group and join. `own` is its blast, if it made one.
@@ -50,8 +50,7 @@ pub fn record(draft: &mut Draft, leader: &Leader, own: Option<BlastRecord>, requ
 }
 
 fn explain(draft: &Draft, leader: &Leader, trouble: &Trouble, sa: SaStatus) -> Option<Finding> {
-    let gated =
-        leader.roster.members().iter().filter(|member| member.is_present() && member.standing == Standing::Gated);
+    let gated = leader.roster.members().iter().filter(|member| member.is_gated());
     let (plan, parameters) = (&leader.plan, &leader.plan.terms.parameters);
     Some(match trouble {
         Trouble::NotHeard => {
@@ -86,18 +85,21 @@ fn record_receivers(draft: &mut Draft, leader: &Leader, own: Option<&BlastRecord
         leads: true,
     });
     if let Some(own) = own {
-        let sent = Sent::new(parameters, own.totals.messages(), own.span);
-        draft.findings.extend(rate::not_reached(parameters, own));
-        draft.report.sent = Some(sent);
+        draft.findings.extend(pace::judge(&plan.terms, &own.totals));
+        draft.report.sent = Some(Sent::new(parameters, &own.totals, own.span));
     }
     for member in leader.roster.members() {
-        let to = Recipient { id: member.id, port: &member.identity.port, standing: member.standing };
         let (account, heard_us) = (member.decode_account(), micros(member.first_heard.saturating_sub(plan.joined_at)));
-        let mut details = HostDetails::parse(account.as_ref().map_or("", |account: &Account| &account.details));
+        let details = HostDetails::parse(account.as_ref().map_or("", |account: &Account| &account.details));
+        let to = details.recipient(member.id, &member.identity.port, member.standing);
         details.add_to(draft, to, Some(heard_us));
         if let Some(account) = account {
-            let deliveries = accounts::read(draft, parameters, origin.iter(), to, account);
-            draft.report.deliveries.extend(deliveries.into_iter().flatten());
+            let deliveries = accounts::read(draft, parameters, origin.iter(), to, account).concat();
+            let held_up =
+                own.filter(|own| own.totals.pace.limited_by == LimitedBy::Receiver && own.slowest == Some(to.id));
+            let held_up = held_up.filter(|_| Delivery::lost(&deliveries) == Some(0));
+            draft.findings.extend(held_up.map(|own| pace::slow_receiver(to.port, own.totals.pace.waited, own.span)));
+            draft.report.deliveries.extend(deliveries);
         } else if member.standing == Standing::Gated && leader.began.is_some() {
             draft.report.missing_receivers.push(to.port.host.clone());
             draft.findings.push(departed(leader, member));

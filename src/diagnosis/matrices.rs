@@ -4,11 +4,11 @@ use std::{collections::HashSet, time::Duration};
 
 use super::{
     Draft, Finding,
-    accounts::{self, HostDetails, Origin, Recipient},
-    assess, gates, mesh, mesh_faults, rate,
+    accounts::{self, BlastRecord, HostDetails, Origin},
+    assess, gates, mesh, mesh_faults, pace,
 };
 use crate::{
-    model::Standing,
+    model::{LimitedBy, Standing},
     protocol::{
         DETAILED_PAIRS,
         account::Account,
@@ -17,6 +17,7 @@ use crate::{
             roster::{Departure, Member},
             turns::Turns,
         },
+        message::{Terms, Totals},
         prober,
     },
     report::{
@@ -39,7 +40,7 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
         member
             .zip(details.as_mut())
             .into_iter()
-            .for_each(|(member, details)| add_details(draft, rank, member, details));
+            .for_each(|(member, details)| add_details(draft, &plan.terms, rank, member, details));
         Rank {
             rank,
             port: member.map(|member| member.identity.port.clone()),
@@ -63,13 +64,13 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
 
     let (mut faulty, mut judged, mut absent) = (Vec::new(), Vec::new(), Vec::new());
     for (rank, member) in members.iter().enumerate().filter_map(|(rank, member)| Some((rank, (*member)?))) {
-        let Some(account) = member.decode_account() else {
+        let Some((account, details)) = member.decode_account().zip(details[rank].as_ref()) else {
             draft.report.missing_receivers.push(member.identity.port.host.clone());
             absent.push(member);
             continue;
         };
         let others = || origins.iter().filter(|(row, _)| usize::from(turns.senders[*row]) != rank);
-        let to = Recipient { id: member.id, port: &member.identity.port, standing: Standing::Gated };
+        let to = details.recipient(member.id, &member.identity.port, Standing::Gated);
         let earlier_outages = draft.report.outages.len();
         let column = accounts::read(draft, parameters, others().map(|(_, origin)| origin), to, account);
         // An outage that a rank saw has its own cause, and hits whichever sender has its turn.
@@ -95,8 +96,8 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
     let totals = origins.iter().filter_map(|(_, origin)| origin.totals);
     let spans = totals.clone().map(|totals| totals.span());
     let span = if turns.all_at_once { spans.max() } else { spans.reduce(Duration::saturating_add) };
-    let messages = totals.map(|totals| totals.messages()).fold(0, u64::saturating_add);
-    draft.report.sent = span.map(|span| Sent::new(parameters, messages, span));
+    draft.report.sent = span.map(|span| Sent::new(parameters, &Totals::sum(parameters.qps, totals), span));
+    draft.findings.extend(slowest_rank(&matrices, &origins));
     let located = mesh_faults::locate(&mut matrices, &faulty, span.unwrap_or_default());
     draft.report.mesh = Some(matrices);
     let leading = absences(draft, leader, &members, &absent).chain(located).collect::<Vec<_>>();
@@ -121,18 +122,31 @@ fn blank(turns: &Turns, ranks: Vec<Rank>, probe_gap: Duration) -> Mesh {
     }
 }
 
-fn add_details(draft: &mut Draft, rank: u32, member: &Member, details: &mut HostDetails) {
+fn add_details(draft: &mut Draft, terms: &Terms, rank: u32, member: &Member, details: &mut HostDetails) {
     let port = &member.identity.port;
-    details.add_to(draft, Recipient { id: member.id, port, standing: Standing::Gated }, None);
+    details.add_to(draft, details.recipient(member.id, port, Standing::Gated), None);
     if let Some(readiness) = draft.report.readiness.as_mut().filter(|_| rank > 0) {
         match details.sa.unwrap_or(SaStatus::Unavailable) {
             SaStatus::Confirmed => readiness.sa.confirmed_ports.push(port.gid),
             status => readiness.sa.status = status,
         }
     }
-    let paced = draft.report.parameters.as_ref().zip(details.blast.as_ref());
-    details.findings.extend(paced.and_then(|(parameters, blast)| rate::not_reached(parameters, blast)));
+    details.findings.extend(details.blast.iter().flat_map(|blast| pace::judge(terms, &blast.totals)));
     mesh::merge(&mut draft.findings, &port.host, std::mem::take(&mut details.findings));
+}
+
+/// The rank that held up the senders longest, unless it lost messages.
+fn slowest_rank(mesh: &Mesh, origins: &[(usize, Origin)]) -> Option<Finding> {
+    let blasts = || origins.iter().filter_map(|(_, origin)| origin.blast);
+    let mut waits = vec![Duration::ZERO; mesh.ranks.len()];
+    for blast in blasts().filter(|blast| blast.totals.pace.limited_by == LimitedBy::Receiver) {
+        let wait = waits.get_mut(blast.slowest? as usize)?;
+        *wait = wait.saturating_add(blast.totals.pace.waited);
+    }
+    let rank = (0..waits.len()).max_by_key(|&rank| waits[rank]).filter(|&rank| !waits[rank].is_zero())?;
+    let port = mesh.ranks[rank].port.as_ref().filter(|_| mesh.lost.iter().all(|row| row[rank] <= Some(0)))?;
+    let sum = |time: fn(&BlastRecord) -> Duration| blasts().map(time).fold(Duration::ZERO, Duration::saturating_add);
+    Some(pace::slow_receiver(port, sum(|blast| blast.totals.pace.waited), sum(|blast| blast.span)))
 }
 
 /// Only a few receivers get findings of their own, but one that fails is always among them.

@@ -66,10 +66,11 @@ pub fn shared_ports(ranks: usize, ports: usize, allow_local: bool) -> Option<Fin
     (ports < ranks).then(|| if ports == 1 && !allow_local { finding.fatal() } else { finding })
 }
 
-/// Adds another rank's findings to rank 0's, each code once: what one host has to say, most others have too.
+/// Adds another rank's findings to rank 0's, each code and severity once: what one host has to say, most others have
+/// too.
 pub fn merge(findings: &mut Vec<Finding>, host: &str, theirs: Vec<Finding>) {
     for finding in theirs.into_iter().take(MOST_LISTED) {
-        if findings.iter().all(|known| known.code != finding.code) {
+        if findings.iter().all(|known| (known.code, known.severity) != (finding.code, finding.severity)) {
             findings.push(Finding { message: format!("on {host}: {}", finding.message), ..finding });
         }
     }

@@ -19,6 +19,7 @@ pub mod mckey;
 pub mod mesh;
 pub mod mesh_faults;
 pub mod outages;
+mod pace;
 pub mod peers;
 pub mod rate;
 mod required;

@@ -1,20 +1,10 @@
-//! The rate that a sender reached or searched for.
+//! What `--find-rate` found.
 
-use super::{Code, Finding, accounts::BlastRecord};
+use super::{Code, Finding};
 use crate::{
-    measure::rate_search::SHORTFALL,
-    model::Parameters,
-    report::{RateSearch, Report, Sent, units},
+    model::SHORTFALL,
+    report::{RateSearch, Report},
 };
-
-pub fn not_reached(parameters: &Parameters, blast: &BlastRecord) -> Option<Finding> {
-    let sent = Sent::new(parameters, blast.totals.messages(), blast.span);
-    let asked = parameters.rate_per_s? * parameters.streams() as f64;
-    let reached = sent.messages_per_s.filter(|&reached| reached < asked * SHORTFALL && blast.incidents.is_empty())?;
-    let [reached, asked] = [reached, asked].map(units::message_rate);
-    let advice = "Its port, the group's rate or its CPU is the limit. --qps spreads the work over more threads.";
-    Some(Code::RateNotReached.finding(format!("the sender reached {reached} of the {asked} that --rate asks"), advice))
-}
 
 /// Whether a lower rate might cure every error. It cures only loss.
 pub fn lower_may_pass(findings: &[Finding]) -> bool {

@@ -31,6 +31,10 @@ struct Echoes {
 /// Samples in flight, and the round trips of each receiver, which is named by its `u64` identity.
 pub struct Sampler {
     interval: Duration,
+    /// Between two samples: more than `interval` where bursts are further apart.
+    spacing: Duration,
+    /// How far the schedule has moved back since the latest sample.
+    delay: Duration,
     next_due: Duration,
     samples: Box<[Sample]>,
     sent: u64,
@@ -39,9 +43,11 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(interval: Duration, expected_receivers: usize) -> Self {
+    pub fn new(interval: Duration, burst_gap: Duration, expected_receivers: usize) -> Self {
         Self {
             interval,
+            spacing: interval.max(burst_gap),
+            delay: Duration::ZERO,
             next_due: Duration::ZERO,
             samples: vec![Sample::default(); 1 << 16].into(),
             sent: 0,
@@ -50,19 +56,25 @@ impl Sampler {
         }
     }
 
+    /// A pause has moved the schedule back.
+    pub fn delayed(&mut self, by: Duration) {
+        self.delay += by;
+    }
+
     /// A tag for the message that is about to leave, if a sample is due.
     ///
-    /// A paced message is timed from its place in the schedule, and samples are spaced along that schedule, so a
-    /// stall omits none. An unpaced blast has no schedule: it is timed from the sampling tick, and the ticks that a
-    /// stall swallowed are filled in.
+    /// A paced message is timed from its place in the schedule, and an unpaced one from the sampling tick. The samples
+    /// that a pause swallowed are filled in.
     pub fn sample(&mut self, now: Duration, scheduled: Option<Duration>, sequence: u64) -> Option<NonZeroU16> {
         let moment = scheduled.unwrap_or(now);
         let behind = moment.checked_sub(self.next_due)?;
-        let first = self.sent == 0;
-        let omitted = if first { 0 } else { (behind.as_nanos() / self.interval.as_nanos()) as u32 };
-        let due = if first || scheduled.is_some() { moment } else { self.next_due };
-        let omitted = if scheduled.is_some() { 0 } else { omitted };
-        self.next_due = due + self.interval * omitted.saturating_add(1);
+        let delay = match scheduled {
+            Some(_) => std::mem::take(&mut self.delay),
+            None if self.sent == 0 => Duration::ZERO,
+            None => behind,
+        };
+        let (due, omitted) = (moment.saturating_sub(delay), (delay.as_nanos() / self.spacing.as_nanos()) as u32);
+        self.next_due = due + self.spacing * omitted + self.interval;
         let tag = NonZeroU16::new((self.sent % u64::from(u16::MAX)) as u16 + 1)?;
         self.samples[usize::from(tag.get())] = Sample { sequence, due, omitted };
         self.sent += 1;
@@ -84,7 +96,7 @@ impl Sampler {
         }
         echoes.answered += 1;
         for tick in 0..=sample.omitted {
-            let round_trip = now.saturating_sub(sample.due + self.interval * tick);
+            let round_trip = now.saturating_sub(sample.due + self.spacing * tick);
             echoes.round_trips.saturating_record(round_trip.as_nanos() as u64);
         }
     }
@@ -142,7 +154,7 @@ mod tests {
 
     #[test]
     fn an_unpaced_stall_fills_in_the_samples_that_it_swallowed() {
-        let mut sampler = Sampler::new(ms(10), 1);
+        let mut sampler = Sampler::new(ms(10), ms(0), 1);
         let first = sampler.sample(ms(100), None, 0).unwrap();
         sampler.echo(ms(101), 7, first, 0);
         assert_eq!(sampler.sample(ms(105), None, 1), None);
@@ -155,11 +167,16 @@ mod tests {
 
     #[test]
     fn a_paced_message_is_timed_from_its_schedule() {
-        let mut sampler = Sampler::new(ms(1), 1);
+        let mut sampler = Sampler::new(ms(1), ms(10), 1);
         let late = sampler.sample(ms(150), Some(ms(100)), 0).unwrap();
         sampler.echo(ms(152), 7, late, 0);
         let prompt = sampler.sample(ms(200), Some(ms(200)), 1).unwrap();
         sampler.echo(ms(202), 7, prompt, 1);
         assert_eq!(recorded_ms(&sampler), [2, 52]);
+
+        sampler.delayed(ms(30));
+        let after_pause = sampler.sample(ms(240), Some(ms(240)), 2).unwrap();
+        sampler.echo(ms(243), 7, after_pause, 2);
+        assert_eq!(recorded_ms(&sampler), [2, 3, 13, 23, 33, 52]);
     }
 }

@@ -2,38 +2,61 @@
 
 use std::time::Duration;
 
-/// The lateness that even a steady sender makes up, as messages and as time: wake-ups and interrupts cause this much.
-const STEADY_BACKLOG: u64 = 16;
-const STEADY_LATENESS: Duration = Duration::from_micros(20);
+/// The lateness that is made up, as messages and as time: wake-ups and interrupts cause this much.
+const CATCH_UP_MESSAGES: u64 = 16;
+const CATCH_UP_TIME: Duration = Duration::from_micros(50);
 
-/// A fixed schedule: lateness is made up, so that errors do not add up over a run.
+/// A fixed schedule, so that errors do not add up over a run. A pause moves it back.
 #[derive(Clone, Copy, Debug)]
 pub struct Pacer {
-    pub messages_per_s: f64,
+    messages_per_s: f64,
     /// Messages that fall due together.
     pub burst: u64,
+    /// When the message `first` is due.
+    start: Duration,
+    first: u64,
 }
 
 impl Pacer {
-    /// How many messages are due by `elapsed`, the first burst being due at zero.
-    #[inline]
-    pub fn due_by(&self, elapsed: Duration) -> u64 {
-        let bursts = (elapsed.as_secs_f64() * self.messages_per_s / self.burst as f64) as u64;
-        bursts.saturating_add(1).saturating_mul(self.burst)
+    pub fn new(messages_per_s: f64, burst: u64) -> Self {
+        Self { messages_per_s, burst, start: Duration::ZERO, first: 0 }
     }
 
-    pub fn due_at(&self, index: u64) -> Duration {
-        self.time_for(index - index % self.burst)
+    pub fn start(&mut self, now: Duration, sequence: u64) {
+        (self.start, self.first) = (now, sequence);
+    }
+
+    /// One past the last message that is due by `time`.
+    #[inline]
+    pub fn due_by(&self, time: Duration) -> u64 {
+        let bursts = (time.saturating_sub(self.start).as_secs_f64() * self.messages_per_s / self.burst as f64) as u64;
+        bursts.saturating_add(1).saturating_mul(self.burst).saturating_add(self.first)
+    }
+
+    #[inline]
+    pub fn due_at(&self, sequence: u64) -> Duration {
+        self.end_of(sequence - (sequence - self.first) % self.burst)
+    }
+
+    /// When the period of the message before `sequence` is over.
+    #[inline]
+    pub fn end_of(&self, sequence: u64) -> Duration {
+        self.start.saturating_add(self.time_for(sequence - self.first))
     }
 
     /// The time that `count` messages take at this rate.
+    #[inline]
     pub fn time_for(&self, count: u64) -> Duration {
         Duration::try_from_secs_f64(count as f64 / self.messages_per_s).unwrap_or(Duration::MAX)
     }
 
-    /// The part of `lateness` that could only be made up in a burst of the sender's own making.
-    pub fn excess(&self, lateness: Duration) -> Duration {
-        lateness.saturating_sub(self.time_for(self.burst.max(STEADY_BACKLOG)).max(STEADY_LATENESS))
+    /// Moves the schedule back by the lateness of `sequence` that only a burst could make up, and returns that.
+    #[inline]
+    pub fn give_up_lateness(&mut self, now: Duration, sequence: u64) -> Duration {
+        let catch_up = self.time_for(CATCH_UP_MESSAGES).max(CATCH_UP_TIME);
+        let excess = now.saturating_sub(self.end_of(sequence)).saturating_sub(catch_up);
+        self.start += excess;
+        excess
     }
 }
 
@@ -43,10 +66,18 @@ mod tests {
 
     #[test]
     fn releases_whole_bursts_on_schedule() {
-        let pacer = Pacer { messages_per_s: 1000.0, burst: 10 };
+        let pacer = Pacer::new(1000.0, 10);
         let due = [0, 9, 11, 1001].map(|milliseconds| pacer.due_by(Duration::from_millis(milliseconds)));
         assert_eq!(due, [10, 10, 20, 1010]);
         assert_eq!(pacer.due_at(25), Duration::from_millis(20));
-        assert_eq!([3, 50].map(|late| pacer.excess(Duration::from_millis(late)).as_millis()), [0, 34]);
+    }
+
+    #[test]
+    fn a_pause_releases_no_more_than_a_burst_and_the_catch_up() {
+        for (burst, pause_ms) in [(1, 3), (1, 300), (100, 5000)] {
+            let (mut pacer, now) = (Pacer::new(1000.0, burst), Duration::from_millis(pause_ms));
+            assert_eq!(pacer.give_up_lateness(now, 0).as_millis() as u64, pause_ms.saturating_sub(16));
+            assert!(pacer.due_by(now) <= burst + CATCH_UP_MESSAGES);
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! The search for the highest rate that every receiver takes.
 
+use crate::model::SHORTFALL;
+
 /// The search ends when the rates that passed and failed are this close.
 pub const RESOLUTION: f64 = 0.02;
-/// A sender that falls this far short of a rate did not test it.
-pub const SHORTFALL: f64 = 0.98;
 const LOWEST_RATE: f64 = 1.0;
 /// A pause of the sender cuts one run short. This many in a row show its own limit.
 const SHORT_RUNS: u32 = 3;

@@ -38,6 +38,7 @@ identifier!(
 );
 identifier!(
     /// A queue pair's number on its adapter.
+    #[derive(Default)]
     Qpn(u32), "{:#x}"
 );
 

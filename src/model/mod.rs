@@ -4,6 +4,7 @@ pub mod congestion;
 pub mod counters;
 mod group;
 mod ids;
+mod pace;
 mod parameters;
 pub mod path;
 mod peer;
@@ -13,6 +14,7 @@ mod text;
 
 pub use group::{Group, GroupName, GroupRecord, Listing, PortSpace};
 pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, SecretKey};
+pub use pace::{LimitedBy, Pace, Pauses, SHORTFALL};
 pub use parameters::{Gates, Incident, IncidentKind, JoinOrder, LossLimit, Parameters, Ready, Standing};
 pub use peer::Peer;
 pub use port::{LinkLayer, LocalPort, Port};

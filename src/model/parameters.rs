@@ -23,6 +23,9 @@ pub struct Parameters {
     pub tos: Option<u8>,
     /// Whether receivers echoed sampled messages.
     pub latency: bool,
+    /// Whether `--open-loop` was given. Null in reports from before that flag, when no blast waited for its receivers.
+    #[serde(default)]
+    pub open_loop: Option<bool>,
 }
 
 impl Default for Parameters {
@@ -39,6 +42,7 @@ impl Default for Parameters {
             send_only: false,
             tos: None,
             latency: false,
+            open_loop: Some(false),
         }
     }
 }
@@ -47,6 +51,10 @@ impl Parameters {
     /// One sequence for each QP and group. Stream `s` goes from QP `s % qps` to group `s / qps`.
     pub fn streams(&self) -> usize {
         usize::from(self.qps) * usize::from(self.groups)
+    }
+
+    pub fn waits_for_receivers(&self) -> bool {
+        self.rate_per_s.is_none() && self.open_loop == Some(false)
     }
 
     pub fn duration(&self) -> Option<Duration> {

@@ -4,6 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use super::{
     account::Account,
+    credit::SharedWindow,
     message::{End, Message, Order, Probe, ReadyBounds, Terms, Totals, TrialProbe},
     wire::RunId,
 };
@@ -11,7 +12,6 @@ use crate::model::{Peer, Port, Standing};
 
 pub type Outbox = VecDeque<Action>;
 
-#[derive(Debug)]
 pub enum Action {
     /// From the stream's own QP.
     Probe(RunId, Probe),
@@ -25,7 +25,11 @@ pub enum Action {
     StartBlast {
         run: RunId,
         receivers: usize,
+        /// Set when each message must be claimed from it first.
+        window: Option<SharedWindow>,
     },
+    /// Have every receive loop poll twice.
+    WakeLanes,
     /// End the blast now, and call `Node::blast_ended`.
     StopBlast,
     /// Join a trial's groups and call `Node::trial_joined`; or leave them; or detach from them.

@@ -1,11 +1,11 @@
 //! Control messages. Each carries state rather than a change of state, so any may be lost, doubled or late.
 
-use std::{num::NonZeroU16, time::Duration};
+use std::{num::NonZeroU16, ops::Range, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
 use super::{MAX_GROUPS, MAX_QPS, MAX_RANKS, MAX_SEQUENCE, MAX_STREAMS, MAX_WAIT};
-use crate::model::{Gates, GroupName, Parameters, Port, Standing};
+use crate::model::{Gates, GroupName, Pace, Parameters, Port, Qpn, Standing};
 
 /// Drawn at random by each following process.
 pub type MemberId = u64;
@@ -30,8 +30,8 @@ pub enum Message {
         offset: u32,
         bytes: Vec<u8>,
     },
-    /// Leader to follower, until it says goodbye. A member gets the terms too, which the end may have overtaken.
-    End(End, Option<Box<Terms>>),
+    /// Leader to follower, until it says goodbye. A member gets its terms too, which the end may have overtaken.
+    End(End, Option<(Box<Terms>, Standing)>),
     /// Follower to leader: it has ended the run, or is leaving it.
     Bye {
         member: MemberId,
@@ -42,6 +42,14 @@ pub enum Message {
         tag: NonZeroU16,
         sequence: u64,
     },
+    /// Source to group, before a blast that waits for its receivers. Leader to follower, for a source that is held up.
+    Ask(Ask),
+    /// Source to leader: these receivers have granted nothing for a while.
+    HeldUp(Ask, Vec<u64>),
+    /// Follower or leader to source.
+    Credit(Credit),
+    /// Follower to leader, in answer to its `Ask`.
+    CreditToRelay(Credit),
     /// Leader to follower, in `settle`.
     Order(Order),
     /// Leader to a trial's group.
@@ -63,6 +71,40 @@ pub struct Probe {
     pub crowd: u16,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ask {
+    /// The source's nonce.
+    pub source: u32,
+    pub credit_qpn: Qpn,
+    /// Messages that have left it, over all its QPs and groups.
+    pub sent: u64,
+    /// How many sources of its run send at once.
+    pub sources: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credit {
+    pub source: u32,
+    /// See [`credit_id`].
+    pub receiver: u64,
+    pub lane: u16,
+    pub lanes: u16,
+    /// How many messages the source may have sent in all.
+    pub limit: u64,
+}
+
+impl Credit {
+    /// For a receiver that is no longer waited for.
+    pub fn unlimited(source: u32, receiver: u64) -> Self {
+        Self { source, receiver, lane: 0, lanes: 1, limit: u64::MAX }
+    }
+}
+
+/// How a source names a follower. A rank goes by its rank, since only rank 0 knows more of it.
+pub fn credit_id(member: MemberId, place: Option<MeshPlace>) -> u64 {
+    place.map_or(member, |place| place.rank().into())
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cue {
     /// Rises with each stage.
@@ -77,20 +119,34 @@ pub enum Stage {
     #[default]
     Gather,
     /// This many sources probe at the data's size. Done when a follower has heard every stream of each.
-    Prove { sources: u16 },
+    Prove {
+        sources: u16,
+    },
     /// Done when a follower has emptied its receive queues.
     Flush,
-    /// This rank blasts, or with `None` every source.
-    Send { rank: Option<u16> },
+    Send(Turn),
     /// Followers join and leave groups as they are ordered.
     Trials,
     /// All sources together have sent this much. Done when a follower has frozen its account.
     Close(Totals),
 }
 
-/// What each sending QP sent to each group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Turn {
+    /// The sources among these ranks blast. Outside a mesh, it is every rank.
+    pub ranks: Range<u16>,
+    /// How many they are.
+    pub sources: u16,
+    /// Whether they wait for credits.
+    pub credits: bool,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Totals(pub Vec<Total>);
+pub struct Totals {
+    /// What each sending QP had for each group, `pace.unsent` included.
+    pub qps: Vec<Total>,
+    pub pace: Pace,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Total {
@@ -319,21 +375,34 @@ fn is_valid_shape(qps: u16, groups: u16) -> bool {
 
 impl Totals {
     pub fn is_within_limits(&self) -> bool {
-        self.0.len() <= MAX_QPS.into()
-            && self.0.iter().all(|total| total.messages <= MAX_SEQUENCE && total.span <= 2 * MAX_WAIT)
+        self.qps.len() <= MAX_QPS.into()
+            && self.qps.iter().all(|total| total.messages <= MAX_SEQUENCE && total.span <= 2 * MAX_WAIT)
     }
 
     pub fn of_stream(&self, stream: usize) -> Option<Total> {
-        self.0.get(stream.checked_rem(self.0.len())?).copied()
+        self.qps.get(stream.checked_rem(self.qps.len())?).copied()
     }
 
     /// To each group.
     pub fn messages(&self) -> u64 {
-        self.0.iter().map(|total| total.messages).sum()
+        self.qps.iter().map(|total| total.messages).sum()
     }
 
     pub fn span(&self) -> Duration {
-        self.0.iter().map(|total| total.span).max().unwrap_or_default()
+        self.qps.iter().map(|total| total.span).max().unwrap_or_default()
+    }
+
+    /// Of several sources together, each with `qps` QPs.
+    pub fn sum<'a>(qps: u16, sources: impl Iterator<Item = &'a Self>) -> Self {
+        let mut sum = Self { qps: vec![Total::default(); qps.into()], pace: Pace::default() };
+        for source in sources {
+            for (sum, total) in sum.qps.iter_mut().zip(&source.qps) {
+                (sum.messages, sum.span) =
+                    ((sum.messages + total.messages).min(MAX_SEQUENCE), sum.span.max(total.span));
+            }
+            sum.pace = sum.pace.with(source.pace);
+        }
+        sum
     }
 }
 
@@ -374,7 +443,9 @@ impl Message {
             Self::Reply(reply) => {
                 reply.cue.is_within_limits() && reply.terms.as_deref().is_none_or(Terms::is_within_limits)
             }
-            Self::End(_, terms) => terms.as_deref().is_none_or(Terms::is_within_limits),
+            Self::End(_, terms) => terms.as_ref().is_none_or(|(terms, _)| terms.is_within_limits()),
+            Self::Ask(ask) | Self::HeldUp(ask, _) => ask.sent <= MAX_SEQUENCE * MAX_STREAMS as u64,
+            Self::Credit(credit) | Self::CreditToRelay(credit) => credit.lane < credit.lanes && credit.lanes <= MAX_QPS,
             Self::Order(order) => {
                 order.first_group.is_multicast() && is_valid_shape(1, order.groups) && order.group_names().is_some()
             }

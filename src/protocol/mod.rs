@@ -6,6 +6,7 @@
 
 pub mod account;
 pub mod action;
+pub mod credit;
 pub mod follower;
 pub mod leader;
 pub mod message;

@@ -10,9 +10,10 @@ use fastrand::Rng;
 
 use super::{
     action::{Action, Outbox},
+    credit::SharedWindow,
     follower::Follower,
     leader::{Leader, trials::Trials},
-    message::{BlastState, Terms, Totals, Work},
+    message::{BlastState, Credit, Message, Terms, Totals, Work},
     source::Source,
     wire::{Control, RunId},
 };
@@ -49,6 +50,10 @@ impl Node {
     /// `lane` is the receiving QP that heard the packet on the group, or `None` for unicast.
     pub fn hear(&mut self, now: Duration, lane: Option<usize>, source: Peer, control: Control) {
         let from = Peer { qpn: control.reply_to, ..source };
+        if let Message::Credit(credit) = control.message {
+            let source = self.source.as_ref().filter(|source| source.run.nonce == credit.source);
+            return source.into_iter().for_each(|source| source.window.lock().take(credit));
+        }
         if let Some(leader) = &mut self.leader {
             leader.hear(now, from, control.run, &control.message, &mut self.out);
         }
@@ -63,11 +68,15 @@ impl Node {
                 leader.tick(now, self.listing, &mut self.out);
             }
             if let Some(source) = &mut self.source {
-                let cue = match &self.follower {
-                    Some(follower) => follower.cue(),
-                    None => self.leader.as_ref().and_then(Leader::cue),
+                let briefing = match (&self.follower, &mut self.leader) {
+                    (Some(follower), _) => follower.briefing(),
+                    (None, Some(leader)) => {
+                        leader.newly_gated().for_each(|receiver| source.window.lock().wait_for(receiver));
+                        leader.briefing()
+                    }
+                    (None, None) => None,
                 };
-                source.follow(now, cue, &mut self.rng, &mut self.out);
+                source.follow(now, briefing, &mut self.rng, &mut self.out);
             }
             if let Some(follower) = &mut self.follower {
                 let blast = self.source.as_ref().map_or(&BlastState::NotBegun, |source| &source.blast);
@@ -83,6 +92,16 @@ impl Node {
 
     pub fn trials(&mut self) -> Option<&mut Trials> {
         self.leader.as_mut()?.trials()
+    }
+
+    /// Set in a source.
+    pub fn window(&self) -> Option<&SharedWindow> {
+        self.source.as_ref().map(|source| &source.window)
+    }
+
+    /// A receive loop has answered a question that came through the leader.
+    pub fn relay(&mut self, source: RunId, credit: Credit) {
+        self.out.extend(self.follower.as_ref().and_then(|follower| follower.relay(source, credit)));
     }
 
     pub fn set_listing(&mut self, listing: Listing) {

@@ -7,20 +7,39 @@ use fastrand::Rng;
 use super::{
     ANSWER_SLOT,
     action::{Action, Outbox},
-    message::{BlastState, Cue, MeshPlace, Probe, Stage},
+    credit::SharedWindow,
+    message::{Ask, BlastState, Credit, Cue, MeshPlace, Message, Probe, Stage, Terms, Turn},
     prober::Prober,
+    repeat::Repeat,
     wire::RunId,
 };
+use crate::model::Peer;
+
+/// How long a blast waits for credits before it asks through the leader, for each source that may do the same.
+pub const CREDIT_WAIT: Duration = Duration::from_millis(1);
+/// Receivers asked at once, few enough that their answers fit the leader's control queue.
+const ASKED: usize = 64;
+
+/// What a source is told by its leader.
+#[derive(Clone, Copy)]
+pub(super) struct Briefing<'a> {
+    pub cue: &'a Cue,
+    /// The leader's address, run and terms; `None` until it has admitted this process.
+    pub leader: Option<(Peer, RunId, &'a Terms)>,
+}
 
 pub struct Source {
     pub(super) blast: BlastState,
-    run: RunId,
+    pub(super) window: SharedWindow,
+    pub(super) run: RunId,
+    pub(super) prober: Prober,
+    pub(super) probing: bool,
     in_mesh: bool,
     /// When the join event of each stream's group came.
     joined_at: Vec<Duration>,
-    prober: Prober,
-    probing: bool,
     serial: u32,
+    /// Since when the blast has waited for credits, and when to ask for them again.
+    held_up: Option<(Duration, Repeat)>,
 }
 
 impl Source {
@@ -31,28 +50,34 @@ impl Source {
             Some(sources) => Prober::in_mesh(now, sources, joined_at.len()),
             None => Prober::new(now, joined_at.len()),
         };
-        let in_mesh = mesh_sources.is_some();
-        Self { blast: BlastState::NotBegun, run, in_mesh, joined_at, prober, probing: true, serial: 0 }
+        let (in_mesh, (blast, window, held_up)) = (mesh_sources.is_some(), Default::default());
+        Self { blast, window, run, prober, probing: true, in_mesh, joined_at, serial: 0, held_up }
     }
 
     pub(super) fn deadline(&self) -> Duration {
-        if self.probing { self.prober.at } else { Duration::MAX }
+        let ask_at = self.held_up.map_or(Duration::MAX, |(_, repeat)| repeat.at);
+        if self.probing { self.prober.at } else { ask_at }
     }
 
-    /// Without a cue it sends nothing.
-    pub(super) fn follow(&mut self, now: Duration, cue: Option<&Cue>, rng: &mut Rng, out: &mut Outbox) {
-        let stage = cue.map(|cue| &cue.stage);
-        let is_own_turn = |rank: &Option<u16>| rank.is_none_or(|rank| rank == MeshPlace::rank_of(self.run.nonce));
-        let sending = matches!(stage, Some(Stage::Send { rank }) if is_own_turn(rank));
-        if self.blast == BlastState::Running && !sending {
+    /// Without a briefing it sends nothing.
+    pub(super) fn follow(&mut self, now: Duration, briefing: Option<Briefing>, rng: &mut Rng, out: &mut Outbox) {
+        let stage = briefing.map(|briefing| &briefing.cue.stage);
+        let turn = match stage {
+            Some(Stage::Send(turn)) if turn.ranks.contains(&MeshPlace::rank_of(self.run.nonce)) => Some(turn),
+            _ => None,
+        };
+        if self.blast == BlastState::Running && turn.is_none() {
             out.push_back(Action::StopBlast);
         }
         self.probing = matches!(stage, Some(Stage::Gather | Stage::Prove { .. }));
-        let Some(cue) = cue else { return };
-        if sending && self.blast == BlastState::NotBegun {
-            self.blast = BlastState::Running;
-            let receivers = usize::from(cue.crowd).saturating_sub(self.in_mesh.into());
-            out.push_back(Action::StartBlast { run: self.run, receivers });
+        let held_up = self.held_up.take();
+        let Some(Briefing { cue, leader }) = briefing else { return };
+        match (turn, &self.blast, leader) {
+            (Some(turn), BlastState::NotBegun, _) => self.start(turn, cue.crowd, out),
+            (Some(turn), BlastState::Running, Some(leader)) => {
+                self.held_up = self.chase(now, turn, leader, held_up, rng, out)
+            }
+            _ => {}
         }
         let sources = if let Stage::Prove { sources } = cue.stage { Some(sources) } else { None };
         if std::mem::replace(&mut self.serial, cue.serial) != cue.serial {
@@ -66,5 +91,51 @@ impl Source {
             let probe = Probe { proof, stream: stream as u16, age, previous_age, crowd: cue.crowd };
             out.push_back(Action::Probe(self.run, probe));
         }
+    }
+
+    fn start(&mut self, turn: &Turn, crowd: u16, out: &mut Outbox) {
+        self.blast = BlastState::Running;
+        if turn.credits {
+            // A rank's own messages come back to its queue too. The leader releases the ranks that are missing.
+            (0..crowd).filter(|_| self.in_mesh).for_each(|rank| self.window.lock().wait_for(rank.into()));
+            out.push_back(Action::Multicast(self.run, Message::Ask(self.ask(turn))));
+        }
+        let (receivers, window) =
+            (crowd.saturating_sub(self.in_mesh.into()).into(), turn.credits.then(|| self.window.clone()));
+        out.push_back(Action::StartBlast { run: self.run, receivers, window });
+    }
+
+    /// Asks for credits that are overdue. Returns the new `held_up`.
+    fn chase(
+        &self,
+        now: Duration,
+        turn: &Turn,
+        (leader, run, terms): (Peer, RunId, &Terms),
+        held_up: Option<(Duration, Repeat)>,
+        rng: &mut Rng,
+        out: &mut Outbox,
+    ) -> Option<(Duration, Repeat)> {
+        let (since, wait) = (self.window.lock().waiting_since?, CREDIT_WAIT * turn.sources.into());
+        let first = (since, Repeat::starting(since + wait).no_faster_than(wait));
+        let (_, mut repeat) = held_up.filter(|&(earlier, _)| earlier == since).unwrap_or(first);
+        if repeat.is_due(now, rng) {
+            let mut receivers = self.window.lock().holding_up();
+            // Their heartbeats may still come, in which case the leader would never release them.
+            if now >= since + terms.max_silence {
+                receivers.drain(..).for_each(|id| self.window.lock().take(Credit::unlimited(self.run.nonce, id)));
+            }
+            rng.shuffle(&mut receivers);
+            let asked = receivers.chunks(ASKED).next().map(|asked| Message::HeldUp(self.ask(turn), asked.to_vec()));
+            out.extend(asked.map(|message| Action::Unicast(leader, run, message)));
+            if receivers.len() > ASKED {
+                repeat.at = now + wait;
+            }
+        }
+        Some((since, repeat))
+    }
+
+    fn ask(&self, turn: &Turn) -> Ask {
+        let window = self.window.lock();
+        Ask { source: self.run.nonce, credit_qpn: window.credit_qpn, sent: window.sent, sources: turn.sources }
     }
 }

@@ -108,8 +108,9 @@ impl RecvRing {
         self.pair.recv_queue.arm()
     }
 
+    /// Gives the latest batch's buffers back now, and not at the next poll.
     #[inline]
-    fn repost(&mut self) -> Result<()> {
+    pub fn repost(&mut self) -> Result<()> {
         let (start, count) = self.lent;
         if count == 0 {
             return Ok(());

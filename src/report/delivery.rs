@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{micros, per_second};
 use crate::{
     measure::series::Series,
-    model::{Parameters, Port, Standing},
+    model::{LimitedBy, Pace, Parameters, Port, Standing},
     protocol::{
         account::{Account, StreamAccount},
         message::Totals,
@@ -24,11 +24,32 @@ pub struct Sent {
     pub duration_us: u64,
     pub messages_per_s: Option<f64>,
     pub payload_bits_per_s: Option<f64>,
+    /// What set the pace. Null, like the fields below, in reports that were saved before it was measured.
+    #[serde(default)]
+    pub limited_by: Option<LimitedBy>,
+    /// How long the blast waited for its receivers' credits.
+    #[serde(default)]
+    pub waited_us: Option<u64>,
+    #[serde(default)]
+    pub pauses: Option<SenderPauses>,
+    /// Messages that fell due during the sender's own outages. They are not in `messages`, and count as lost.
+    #[serde(default)]
+    pub unsent: Option<u64>,
+}
+
+/// Times of 10 ms or more for which the sender stood still, beyond what it caught up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SenderPauses {
+    pub count: u64,
+    pub total_us: u64,
+    pub longest_us: u64,
 }
 
 impl Sent {
-    pub fn new(parameters: &Parameters, to_each_group: u64, span: Duration) -> Self {
-        let messages = to_each_group.saturating_mul(parameters.groups.into());
+    pub fn new(parameters: &Parameters, totals: &Totals, span: Duration) -> Self {
+        let Pace { limited_by, waited, pauses, unsent } = totals.pace;
+        let messages = totals.messages().saturating_mul(parameters.groups.into()).saturating_sub(unsent);
+        let (total_us, longest_us) = (micros(pauses.total), micros(pauses.longest));
         let messages_per_s = per_second(messages, span);
         Self {
             messages,
@@ -36,6 +57,10 @@ impl Sent {
             duration_us: micros(span),
             messages_per_s,
             payload_bits_per_s: payload_bits_per_s(messages_per_s, parameters),
+            limited_by: Some(limited_by),
+            waited_us: Some(micros(waited)),
+            pauses: Some(SenderPauses { count: pauses.count, total_us, longest_us }),
+            unsent: Some(unsent),
         }
     }
 }
@@ -76,6 +101,9 @@ pub struct Delivery {
     /// Distinct, intact messages.
     pub received: u64,
     pub lost: Option<u64>,
+    /// The part of `lost` that the receiving host dropped for want of a posted receive; null where that is unknown.
+    #[serde(default)]
+    pub lost_in_receiver: Option<u64>,
     pub lost_at_start: u64,
     pub lost_at_end: Option<u64>,
     /// Inclusive ranges of sequence numbers.
@@ -126,6 +154,7 @@ impl Delivery {
             expected: total.map(|_| counts.received.saturating_add(counts.lost)),
             received: counts.received,
             lost: total.map(|_| counts.lost),
+            lost_in_receiver: None,
             lost_at_start: counts.lost_at_start,
             lost_at_end: total.map(|_| counts.lost_at_end),
             lost_ranges: counts.lost_ranges.clone(),
@@ -141,6 +170,23 @@ impl Delivery {
             received_by_us: (&account.arrivals).into(),
             queue_depth: lane.queue_depth,
             queue_low_water: lane.queue_depth.saturating_sub(account.peak_backlog),
+        }
+    }
+
+    /// Fills in `lost_in_receiver` of all deliveries to one process. `own_drops` is the rise of its port's counter,
+    /// which covers every QP on the port, and probes too.
+    pub fn split_loss(mut rows: Vec<&mut Self>, own_drops: Option<u64>) {
+        let may_be_own = |row: &Self| row.lost.filter(|&lost| lost > 0 && row.queue_low_water == 0);
+        let (candidates, most) = rows
+            .iter()
+            .filter_map(|row| may_be_own(row))
+            .fold((0, 0u64), |(count, sum), lost| (count + 1, sum.saturating_add(lost)));
+        for row in &mut rows {
+            row.lost_in_receiver = match (may_be_own(row), own_drops) {
+                (None, _) => row.lost.map(|_| 0),
+                (Some(lost), Some(drops)) if drops == 0 || drops >= most || candidates == 1 => Some(lost.min(drops)),
+                (Some(_), _) => None,
+            };
         }
     }
 

@@ -14,7 +14,7 @@ use super::{
     },
     units::{self, UNMEASURED, shown},
 };
-use crate::model::{Group, LinkLayer, Port, Standing, congestion::ReadStatus, printable};
+use crate::model::{Group, LimitedBy, LinkLayer, Port, Standing, congestion::ReadStatus, printable};
 
 const MAX_FINDINGS: usize = 20;
 
@@ -159,7 +159,19 @@ pub fn sent(report: &Report) -> Option<(&'static str, String)> {
     let (messages, time) = (units::plural(sent.messages, "message"), units::time(sent.duration_us as f64));
     let (rate, payload) =
         (shown(sent.messages_per_s, units::message_rate), shown(sent.payload_bits_per_s, units::bit_rate));
-    Some(("Sent", format!("{messages} of {} bytes in {time}: {rate}, {payload}", parameters.size_bytes)))
+    Some((
+        "Sent",
+        format!("{messages} of {} bytes in {time}: {rate}, {payload}{}", parameters.size_bytes, limit(report)),
+    ))
+}
+
+fn limit(report: &Report) -> &'static str {
+    match report.sent.as_ref().and_then(|sent| sent.limited_by) {
+        Some(LimitedBy::Rate) => ", limited by --rate",
+        Some(LimitedBy::Sender) => ", limited by the sender",
+        Some(LimitedBy::Receiver) => ", limited by a receiver",
+        None => "",
+    }
 }
 
 fn paths(report: &Report) -> impl Iterator<Item = (&'static str, String)> {

@@ -15,8 +15,7 @@ const CONFIRMATION_STEPS: u64 = 3;
 pub async fn run(process: &mut Process<'_>, options: &Options, max_per_s: f64) -> anyhow::Result<Draft> {
     let mut search = RateFinder::new(max_per_s);
     let mut steps = Vec::new();
-    // A burst after a pause could overflow a shallow buffer, and fail a rate that the fabric takes.
-    let mut trial = Options { next_run: NextRun::Replacement, steady: true, ..options.clone() };
+    let mut trial = Options { next_run: NextRun::Replacement, ..options.clone() };
     loop {
         let (asked_per_s, confirmation) = match search.step() {
             SearchStep::Try(rate) => (rate, false),

@@ -45,8 +45,6 @@ pub struct Options {
     pub share_group: bool,
     pub block_loopback: bool,
     pub trace: bool,
-    /// The paced sender does not catch up after a pause.
-    pub steady: bool,
     pub timeout: Duration,
     /// How long a timed run waits for a port or a peer to come back.
     pub max_outage: Duration,
@@ -55,7 +53,7 @@ pub struct Options {
 
 impl Options {
     pub fn new(wanted: Wanted, shortfall: Shortfall, timeout: Duration) -> Self {
-        let (parameters, gates, allow_local, share_group, block_loopback, trace, steady) = Default::default();
+        let (parameters, gates, allow_local, share_group, block_loopback, trace) = Default::default();
         let (max_outage, next_run) = (SILENCE, NextRun::None);
         Self {
             parameters,
@@ -66,7 +64,6 @@ impl Options {
             share_group,
             block_loopback,
             trace,
-            steady,
             timeout,
             max_outage,
             next_run,
@@ -85,7 +82,7 @@ impl Options {
         Needs {
             parameters: Some(self.parameters.clone()),
             block_loopback: self.block_loopback,
-            steady: self.steady,
+            receivers: self.wanted.count(),
             peers: self.wanted.count(),
             sa_patience: if self.parameters.ready == Ready::Sa { self.timeout } else { SA_PATIENCE },
             ..Needs::default()

@@ -85,9 +85,9 @@ async fn open<'a, 'p>(process: &'a mut Process<'p>, options: &Options) -> Result
     let place = MeshPlace::new(*rank, flags, fastrand::u32(..));
     let (own, id) = (RunId { session: process.station.session(), nonce: place.nonce }, fastrand::u64(..));
     let needs = Needs {
-        listening: Some(Listening { id, own: Some(own), queue_depth: None }),
+        listening: Some(Listening { id, place: Some(place), queue_depth: None }),
         answers_every_source: lead.parameters.latency,
-        peers: if *rank == 0 || lead.parameters.latency { lead.wanted.count() } else { 1 },
+        peers: if *rank == 0 { lead.wanted.count() } else { 1 },
         ..lead.needs()
     };
     Endpoint::open(process, needs, |process, joined_at, lanes| {

@@ -56,7 +56,7 @@ fn describe(leader: &Leader, sent: Option<u64>) -> String {
         (_, _, Some(sent)) => {
             format!("sending: {} in {}", plural(sent, "message"), since(leader.began.unwrap_or_default()))
         }
-        (Stage::Send { rank: Some(rank) }, ..) => format!("rank {rank} is sending"),
+        (Stage::Send(turn), ..) if turn.sources == 1 => format!("rank {} is sending", turn.ranks.start),
         _ => format!("waiting for {busy}"),
     }
 }

@@ -91,7 +91,7 @@ pub async fn serve(
 }
 
 async fn open<'a, 'p>(process: &'a mut Process<'p>, options: Options) -> Result<Endpoint<'a, 'p>> {
-    let listening = Listening { id: fastrand::u64(..), own: None, queue_depth: options.queue_depth };
+    let listening = Listening { id: fastrand::u64(..), place: None, queue_depth: options.queue_depth };
     let needs =
         Needs { listening: Some(listening), peers: SENDERS_AT_ONCE, sa_patience: SA_PATIENCE, ..Needs::default() };
     Endpoint::open(process, needs, |Process { station, observer, .. }, joined_at, lanes| {

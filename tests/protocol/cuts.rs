@@ -18,7 +18,23 @@ macro_rules! control {
     };
 }
 
-const MESSAGES: [Kind; 11] = control![Probe, Cue, Status, Reply, Pull, Part, End, Bye, Order, TrialProbe, TrialState];
+const MESSAGES: [Kind; 15] = control![
+    Probe,
+    Cue,
+    Status,
+    Reply,
+    Pull,
+    Part,
+    End,
+    Bye,
+    Order,
+    TrialProbe,
+    TrialState,
+    Ask,
+    HeldUp,
+    Credit,
+    CreditToRelay
+];
 const PATHS: [Kind; 4] =
     [|packet, _| matches!(packet, Packet::Data(_)), |_, on_group| on_group, |_, on_group| !on_group, |_, _| true];
 

@@ -63,7 +63,8 @@ fn a_rank_that_gets_no_unicast_is_named_and_ends_with_the_job() {
 #[test]
 fn a_thousand_ranks_finish_with_little_control_traffic() {
     for (ranks, all_at_once) in [(32, false), (1000, false), (1000, true)] {
-        let world = Scenario { count: 1, ..mesh(ranks, all_at_once) }.play(1);
+        let world =
+            Scenario { count: 1, queue_depth: if all_at_once { 4096 } else { 2 }, ..mesh(ranks, all_at_once) }.play(1);
         let lost = world.report(0).mesh.iter().flat_map(|matrices| &matrices.lost).flatten();
         assert_eq!(lost.filter(|&&lost| lost == Some(0)).count(), ranks * (ranks - 1));
         assert!((0..ranks).all(|rank| world.exit(rank) == Some(Exit::Told(0))));

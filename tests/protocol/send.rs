@@ -141,7 +141,7 @@ fn runs_that_never_begin_neither_fill_a_receiver_nor_suspend_its_timeout() {
     for nonce in 0..1000 {
         let terms = Terms { invocation: nonce, patience: MAX_WAIT, ..CALM.terms() };
         let end = End { ending: Ending::Complete, next_run: NextRun::Another, exit_status: 0 };
-        for message in [Message::Cue(Cue::default()), Message::End(end, Some(Box::new(terms)))] {
+        for message in [Message::Cue(Cue::default()), Message::End(end, Some((Box::new(terms), Standing::Gated)))] {
             let run = RunId { session: Session::named(""), nonce };
             node.hear(now, None, peer(0), Control { run, reply_to: peer(0).qpn, message });
         }

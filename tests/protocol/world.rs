@@ -1,14 +1,19 @@
 //! The processes of one run, each on a clock of its own. This stands in for the endpoint, and decides nothing.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use fastrand::Rng;
 use mcast_probe::{
     diagnosis::{Draft, Required, accounts::BlastRecord, following, leading, mesh, peers},
-    model::{Gates, GroupName, JoinOrder, Listing, Parameters, Qpn, Ready},
+    model::{Gates, GroupName, JoinOrder, LimitedBy, Listing, Pace, Parameters, Qpn, Ready},
     protocol::{
         SILENCE,
         action::{Action, Event, TrialTimes},
+        credit::{Grant, Grants, SharedWindow},
         follower::{Exit, Follower, Profile},
         leader::{
             Leader, Phase, Plan, Schedule, Shortfall,
@@ -16,11 +21,13 @@ use mcast_probe::{
             trials::{TrialPlan, Trials},
             turns::Turns,
         },
-        message::{End, Identity, MeshPlace, Message, NextRun, OrderKind, Stage, Terms, Total, Totals, Work},
+        message::{
+            End, Identity, MeshPlace, Message, NextRun, OrderKind, Stage, Terms, Total, Totals, Work, credit_id,
+        },
         node::Node,
         source::Source,
         tally::{Lanes, Notice, SharedTally, Tally},
-        wire::{self, Control, DATA_HEADER_BYTES, Packet, RunId, Session, Stamp},
+        wire::{self, Control, Packet, RunId, Session, Stamp},
     },
     report::{Report, Role, Verdict},
 };
@@ -30,6 +37,8 @@ use crate::network::{Arrival, Faults, Network, peer, port};
 pub const TIMEOUT: Duration = Duration::from_secs(10);
 const SIZE: usize = 32;
 const BLAST_TIME: Duration = Duration::from_micros(1);
+/// As a send loop that sleeps until a credit comes.
+const LOOK_GAP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Command {
@@ -62,6 +71,10 @@ pub struct Scenario {
     pub command: Command,
     pub hosts: usize,
     pub count: u64,
+    pub queue_depth: usize,
+    /// Host 1 empties its receive queue only this often. What does not fit meanwhile is dropped.
+    pub poll_gap: Duration,
+    pub open_loop: bool,
     pub faults: Faults,
     /// The switches forward a group to host N from N times this on, after the start or a trial's last join.
     pub forwarding_step: Duration,
@@ -76,6 +89,10 @@ pub const CALM: Scenario = Scenario {
     command: Command::Send { wanted: 2, ready: Ready::Handshake },
     hosts: 3,
     count: 20,
+    // As on a port with an MTU of 4096 and the default count, every turn of a mesh needs a flush.
+    queue_depth: 40,
+    poll_gap: Duration::ZERO,
+    open_loop: false,
     faults: Faults { loss: 0.0, duplication: 0.0, jitter: Duration::ZERO },
     forwarding_step: Duration::ZERO,
     listed_at: Duration::ZERO,
@@ -90,6 +107,7 @@ pub struct Host {
     pub arrivals: Vec<(u32, u64)>,
     pub probes: u64,
     pub control_packets: u64,
+    pub credits: u64,
     /// A rank that was told the job's status has none.
     pub report: Option<Report>,
     pub ended_at: Option<Duration>,
@@ -97,9 +115,18 @@ pub struct Host {
     starts_at: Duration,
     /// Its clock's lead over the network's.
     skew: Duration,
+    queue: VecDeque<(usize, Arc<[u8]>)>,
+    poll_at: Duration,
+    sending: Option<Sending>,
     blast: Option<BlastRecord>,
     /// When it joined the present trial's group, unless it is out of it.
     in_trial_since: Option<Duration>,
+}
+
+struct Sending {
+    window: Option<SharedWindow>,
+    began: Duration,
+    sent: u64,
 }
 
 pub struct World {
@@ -115,7 +142,13 @@ pub struct World {
 impl Scenario {
     fn parameters(&self) -> Parameters {
         let ready = if let Command::Send { ready, .. } = self.command { ready } else { Ready::Handshake };
-        Parameters { size_bytes: SIZE as u32, count: Some(self.count), ready, ..Parameters::default() }
+        Parameters {
+            size_bytes: SIZE as u32,
+            count: Some(self.count),
+            ready,
+            open_loop: Some(self.open_loop),
+            ..Parameters::default()
+        }
     }
 
     pub fn terms(&self) -> Terms {
@@ -135,14 +168,14 @@ impl Scenario {
 
     /// A `recv --keep --timeout` by itself, on a clock that starts at zero.
     pub fn standing_receiver(&self) -> Node {
-        let (tally, rng) = (SharedTally::new(Tally::new(Session::named(""), None, 64)), || Rng::with_seed(1));
+        let (tally, rng) =
+            (SharedTally::new(Tally::new(Session::named(""), None, Grants::new(1, (0, 1), 64))), || Rng::with_seed(1));
         let profile = Profile { invocations: None, ..self.profile(1, Duration::ZERO, None) };
         Node::new(None, Some(Follower::new(Duration::ZERO, profile, Lanes::new(vec![tally]), rng())), None, rng())
     }
 
     fn profile(&self, number: usize, joined_at: Duration, place: Option<MeshPlace>) -> Profile {
-        // As on a port with an MTU of 4096 and the default count, every turn of a mesh needs a flush.
-        let (port, port_key, queue_depth) = (port(number), number as u64, 2 * self.count as u32);
+        let (port, port_key, queue_depth) = (port(number), number as u64, self.queue_depth as u32);
         Profile {
             id: number as u64,
             session: Session::named(""),
@@ -192,8 +225,8 @@ impl Scenario {
         let starts_at = place.map_or(Duration::ZERO, |_| Duration::from_millis(100).mul_f64(rng.f64()));
         let (now, run) = (starts_at + skew, RunId { session, nonce: place.map_or(rng.u32(..), |place| place.nonce) });
         let profile = self.profile(number, now, place);
-        let (sends, depth) = (profile.sends, profile.identity.queue_depth as usize);
-        let tally = SharedTally::new(Tally::new(session, Some(run), depth));
+        let (sends, grants) = (profile.sends, Grants::new(credit_id(profile.id, place), (0, 1), self.queue_depth));
+        let tally = SharedTally::new(Tally::new(session, Some(run), grants));
         let follows = number > 0 || place.is_some();
         let node = Node::new(
             (number == 0).then(|| self.leader(now, run, rng.fork())),
@@ -202,7 +235,12 @@ impl Scenario {
             rng.fork(),
         );
         let (arrivals, probes, control_packets, report, ended_at, blast, in_trial_since) = Default::default();
+        let (credits, queue, poll_at, sending) = Default::default();
         Host {
+            credits,
+            queue,
+            poll_at,
+            sending,
             node,
             run,
             arrivals,
@@ -260,17 +298,42 @@ impl World {
     fn hear(&mut self, number: usize, arrival: Arrival) {
         let Arrival::Packet { from, on_group, bytes } = arrival else { return };
         let host = &mut self.hosts[number];
-        let now = self.network.now + host.skew;
+        let is_slow = number == 1 && !self.scenario.poll_gap.is_zero();
         match wire::decode(&bytes) {
+            Packet::Control(control) if !on_group => {
+                return host.node.hear(self.network.now + host.skew, None, peer(from), control);
+            }
+            _ if is_slow && host.queue.len() >= self.scenario.queue_depth => return,
             Packet::Data(data) => host.arrivals.push((data.run.nonce, data.sequence)),
-            Packet::Control(control) if !on_group => host.node.hear(now, None, peer(from), control),
             _ => {}
         }
-        let mut notices = Vec::new();
-        host.tally.lock().take(now, 1, on_group.then_some((&bytes[..], peer(from))), |notice| notices.push(notice));
+        host.queue.push_back((from, bytes));
+    }
+
+    /// The receive loop.
+    fn poll(&mut self, number: usize, now: Duration) {
+        let (host, mut notices) = (&mut self.hosts[number], Vec::new());
+        if now < host.poll_at {
+            return;
+        }
+        host.poll_at = if number == 1 { now + self.scenario.poll_gap } else { now };
+        let (mut tally, packets) = (host.tally.lock(), std::mem::take(&mut host.queue));
+        let arrived = packets.iter().map(|(from, bytes)| (&bytes[..], peer(*from)));
+        tally.take(now, packets.len(), arrived, |notice| notices.push(notice));
+        for taken in [packets.len(), 0] {
+            notices.extend(tally.grants.polled(taken, true).map(Notice::Grant));
+        }
+        drop(tally);
         for notice in notices {
-            if let Notice::Packet { from, packet: Packet::Control(control) } = notice {
-                host.node.hear(now, Some(0), from, control);
+            match notice {
+                Notice::Packet { from, packet: Packet::Control(control) } => {
+                    self.hosts[number].node.hear(now, Some(0), from, control)
+                }
+                Notice::Grant(Grant { run, to: Some(to), credit }) => {
+                    self.send(number, Some(to.lid.0.into()), run, Message::Credit(credit))
+                }
+                Notice::Grant(Grant { run, to: None, credit }) => self.hosts[number].node.relay(run, credit),
+                _ => {}
             }
         }
     }
@@ -279,6 +342,8 @@ impl World {
         let (skew, listed) = (self.hosts[number].skew, self.network.now >= self.scenario.listed_at);
         let now = self.network.now + skew;
         loop {
+            self.poll(number, now);
+            self.blast(number, now);
             let node = &mut self.hosts[number].node;
             node.set_listing(Listing { own_port: listed, settled: listed, failed: false });
             node.tick(now);
@@ -291,7 +356,10 @@ impl World {
                 break;
             }
         }
-        let deadline = self.hosts[number].node.deadline();
+        let host = &self.hosts[number];
+        let next_poll = if host.poll_at > now { host.poll_at } else { Duration::MAX };
+        let next_look = if host.sending.is_some() { now + LOOK_GAP } else { Duration::MAX };
+        let deadline = host.node.deadline().min(next_poll).min(next_look);
         if self.hosts[number].ended_at.is_none() && deadline < Duration::MAX {
             self.network.wake(number, deadline.saturating_sub(skew));
         }
@@ -332,7 +400,8 @@ impl World {
             Action::TrialProbe(run, probe) => self.send(number, None, run, Message::TrialProbe(probe)),
             Action::Multicast(run, message) => self.send(number, None, run, message),
             Action::Unicast(to, run, message) => self.send(number, Some(to.lid.0.into()), run, message),
-            Action::StartBlast { run, .. } => self.blast(number, now, run),
+            Action::StartBlast { window, .. } => host.sending = Some(Sending { window, began: now, sent: 0 }),
+            Action::StopBlast => self.end_blast(number, now),
             Action::Welcomed(run, _) => host.node.prepared(run),
             // As long as a real snapshot, so that the account takes several parts.
             Action::Frozen(run, _) => host.node.offer(now, run, format!("{{{}}}", " ".repeat(2500))),
@@ -352,27 +421,49 @@ impl World {
                 following::record(&mut draft, *served, false, Required::default());
                 assert!(host.report.replace(draft.conclude().report).is_none(), "one run ended twice");
             }
-            Action::AskSa(_) | Action::StopBlast | Action::Opened(_) | Action::Forget(_) | Action::Tell(_) => {}
+            Action::AskSa(_) | Action::WakeLanes | Action::Opened(_) | Action::Forget(_) | Action::Tell(_) => {}
         }
     }
 
-    fn blast(&mut self, number: usize, now: Duration, run: RunId) {
-        self.blasted_at.get_or_insert(self.network.now);
-        let stamp = Stamp::new(run, 0, SIZE);
-        for sequence in 0..self.scenario.count {
-            let mut message = stamp.message(SIZE);
-            message[..DATA_HEADER_BYTES].copy_from_slice(&stamp.header(sequence));
-            self.transmit(number, None, &message.into());
+    /// The send loop: all that the window allows leaves at once.
+    fn blast(&mut self, number: usize, now: Duration) {
+        while let Some(Sending { window, sent, .. }) = &mut self.hosts[number].sending {
+            let wanted = self.scenario.count - *sent;
+            if wanted == 0 {
+                return self.end_blast(number, now);
+            }
+            let Some(count) = window.as_ref().map_or(Some(wanted), |window| window.lock().claim(now, wanted)) else {
+                return;
+            };
+            window.iter().for_each(|window| window.lock().completed(count));
+            *sent += count;
+            self.blasted_at.get_or_insert(self.network.now);
+            let (sequences, stamp) = (*sent - count..*sent, Stamp::new(self.hosts[number].run, 0, SIZE));
+            for sequence in sequences {
+                self.transmit(number, None, &stamp.header(sequence).into());
+            }
         }
-        let totals = Totals(vec![Total { messages: self.scenario.count, span: BLAST_TIME }]);
-        self.hosts[number].node.blast_ended(now, totals.clone());
+    }
+
+    fn end_blast(&mut self, number: usize, now: Duration) {
+        let host = &mut self.hosts[number];
+        let Some(Sending { window, began, sent }) = host.sending.take() else { return };
+        let (span, (waited, slowest)) =
+            (now - began + BLAST_TIME, window.map(|window| window.lock().close(now)).unwrap_or_default());
+        let pace = Pace { limited_by: LimitedBy::of(span, waited, None), waited, ..Pace::default() };
+        let totals = Totals { qps: vec![Total { messages: sent, span }], pace };
+        host.node.blast_ended(now, totals.clone());
         let (incidents, echoes) = Default::default();
-        self.hosts[number].blast = Some(BlastRecord { totals, began: now, span: BLAST_TIME, incidents, echoes });
+        host.blast = Some(BlastRecord { totals, began, span, incidents, echoes, slowest });
     }
 
     fn send(&mut self, from: usize, to: Option<usize>, run: RunId, message: Message) {
         let host = &mut self.hosts[from];
-        *if matches!(message, Message::Probe(_)) { &mut host.probes } else { &mut host.control_packets } += 1;
+        *match message {
+            Message::Probe(_) => &mut host.probes,
+            Message::Credit(_) => &mut host.credits,
+            _ => &mut host.control_packets,
+        } += 1;
         let mut bytes = Vec::new();
         Control { run, reply_to: Qpn(1), message }.encode(0, &mut bytes);
         assert!(bytes.len() <= wire::CONTROL_BYTES);

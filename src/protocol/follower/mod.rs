@@ -16,11 +16,12 @@ use run::Run;
 use super::{
     MAX_WAIT,
     action::{Action, Event, Outbox},
-    message::{BlastState, Cue, End, Identity, MemberId, MeshPlace, Message, Stage, Status, Terms},
+    message::{BlastState, Credit, Cue, End, Identity, MemberId, MeshPlace, Message, Stage, Status, Terms},
+    source::Briefing,
     tally::{Lanes, Survey},
     wire::{RunId, Session},
 };
-use crate::model::{Incident, Listing, Peer};
+use crate::model::{Incident, Listing, Peer, Standing};
 
 /// Runs served at once.
 const MAX_RUNS: usize = 2048;
@@ -116,8 +117,15 @@ impl Follower {
     }
 
     /// For a rank's source, which probes from its join on.
-    pub(super) fn cue(&self) -> Option<&Cue> {
-        self.runs.values().next().map_or(Some(&GATHER), |run| run.source_cue(&GATHER)).filter(|_| self.exit.is_none())
+    pub(super) fn briefing(&self) -> Option<Briefing<'_>> {
+        let gather = Briefing { cue: &GATHER, leader: None };
+        self.runs.values().next().map_or(Some(gather), |run| run.briefing(gather)).filter(|_| self.exit.is_none())
+    }
+
+    pub(super) fn relay(&self, source: RunId, credit: Credit) -> Option<Action> {
+        let in_mesh = self.host.profile.identity.place.is_some();
+        let run = if in_mesh { self.runs.values().next() } else { self.runs.get(&source) }?;
+        Some(Action::Unicast(run.leader, run.id, Message::CreditToRelay(credit)))
     }
 
     pub(super) fn deadline(&self) -> Duration {
@@ -188,12 +196,15 @@ impl Follower {
         on_group: bool,
         from: Peer,
         id: RunId,
-        (end, terms): (End, Option<Box<Terms>>),
+        (end, terms): (End, Option<(Box<Terms>, Standing)>),
         out: &mut Outbox,
     ) {
         let leader = match self.runs.get_mut(&id) {
             Some(run) => {
-                run.terms = run.terms.take().or(terms.map(|terms| *terms));
+                if let Some((terms, standing)) = terms {
+                    run.terms.get_or_insert(*terms);
+                    run.standing = standing;
+                }
                 // The terms may be on their way, and without them a receiver has no report.
                 if on_group && run.terms.is_none() && self.host.profile.identity.place.is_none() {
                     return;

@@ -17,6 +17,7 @@ use crate::{
         action::{Action, Outbox, Served},
         message::{BlastState, Cue, End, Message, Order, OrderKind, Probe, Reply, Stage, Status, Terms, Work},
         repeat::Repeat,
+        source::Briefing,
         wire::RunId,
     },
 };
@@ -44,7 +45,7 @@ pub(super) struct Run {
     pub leader: Peer,
     pub terms: Option<Terms>,
     pub prepared: bool,
-    standing: Standing,
+    pub standing: Standing,
     cue: Cue,
     /// The serial of the latest stage that is done.
     done: u32,
@@ -94,10 +95,12 @@ impl Run {
     }
 
     /// A cue on the group may be meant for a job without this rank, until the leader has said otherwise.
-    pub fn source_cue<'a>(&'a self, until_admitted: &'a Cue) -> Option<&'a Cue> {
+    pub fn briefing<'a>(&'a self, until_admitted: Briefing<'a>) -> Option<Briefing<'a>> {
         match (&self.terms, &self.cue.stage) {
             (None, Stage::Gather | Stage::Prove { .. }) => Some(until_admitted),
-            (Some(_), _) if self.standing == Standing::Gated => Some(&self.cue),
+            (Some(terms), _) if self.standing == Standing::Gated => {
+                Some(Briefing { cue: &self.cue, leader: Some((self.leader, self.id, terms)) })
+            }
             _ => None,
         }
     }
@@ -164,6 +167,10 @@ impl Run {
                 // No reply that is still on its way has a later standing.
                 (self.standing, self.answered_serial) = (standing, self.serial + 1);
             }
+            (Message::Ask(ask), None) => {
+                host.lanes.ask(now, RunId { nonce: ask.source, ..self.id }, ask);
+                out.push_back(Action::WakeLanes);
+            }
             (Message::Order(order), None) => self.obey(now, order, host, out),
             (Message::TrialProbe(probe), Some(0)) => {
                 if self.witness.as_mut().is_some_and(|witness| witness.hear(now, probe)) {
@@ -211,6 +218,9 @@ impl Run {
 
     pub fn tick(&mut self, now: Duration, listing: Listing, blast: &BlastState, host: &mut Host, out: &mut Outbox) {
         if self.done < self.cue.serial && self.is_stage_done(now, listing, blast, host) {
+            if self.cue.stage == Stage::Flush {
+                host.lanes.end_grants();
+            }
             self.finish_stage(now, &mut host.rng);
         }
         if now >= self.check_at {
@@ -241,25 +251,24 @@ impl Run {
         let Some(terms) = &self.terms else { return false };
         let place = host.profile.identity.place;
         let arrived = if self.arrived.0 == self.cue.serial { self.arrived.1.len() } else { 0 };
-        match self.cue.stage {
+        match &self.cue.stage {
             Stage::Prove { sources } => {
-                let others = usize::from(sources).saturating_sub(host.profile.sends.into());
+                let others = usize::from(*sources).saturating_sub(host.profile.sends.into());
                 // Each rank asks the SA about its own port only, so that the queries grow linearly with the ranks.
                 self.prepared
                     && (listing.settled || place.is_none())
                     && arrived >= others * terms.parameters.streams() * host.lanes.count()
             }
             Stage::Flush => arrived == host.lanes.count() || now >= self.check_at,
-            Stage::Send { rank } => {
-                matches!(blast, BlastState::Ended(_))
-                    && rank.is_none_or(|rank| place.is_some_and(|own| own.rank() == rank))
+            Stage::Send(turn) => {
+                matches!(blast, BlastState::Ended(_)) && place.is_some_and(|own| turn.ranks.contains(&own.rank()))
             }
             Stage::Gather | Stage::Trials | Stage::Close(_) => false,
         }
     }
 
     fn finish_stage(&mut self, now: Duration, rng: &mut Rng) {
-        let crowd = if matches!(self.cue.stage, Stage::Send { rank: Some(_) }) { 1 } else { self.cue.crowd };
+        let crowd = if let Stage::Send(turn) = &self.cue.stage { turn.sources } else { self.cue.crowd };
         (self.done, self.check_at) = (self.cue.serial, Duration::MAX);
         self.report_at = self.report_at.min(now + answer_spread(crowd).mul_f64(rng.f64()));
     }

@@ -1,6 +1,7 @@
 //! The part of a process that leads a run: it gathers the followers, cues the stages, and collects the accounts.
 
 mod collector;
+mod relay;
 pub mod roster;
 mod start;
 pub mod trials;
@@ -17,10 +18,11 @@ use trials::Trials;
 use turns::Turns;
 
 use super::{
-    ANSWER_SLOT, MAX_SEQUENCE, SILENCE,
+    ANSWER_SLOT, MAX_RANKS, SILENCE,
     action::{Action, Event, Outbox},
-    message::{BlastState, Cue, End, MemberId, MeshPlace, Message, Reply, Stage, Status, Terms, Total, Totals},
+    message::{BlastState, Cue, End, MemberId, MeshPlace, Message, Reply, Stage, Status, Terms, Totals, Turn},
     repeat::Repeat,
+    source::Briefing,
     wire::RunId,
 };
 use crate::model::{Listing, Peer, Port, Ready, Standing};
@@ -103,6 +105,8 @@ pub struct Leader {
     announced: bool,
     beacon_at: Duration,
     next_polled: usize,
+    /// The members before this one are known to the leader's own source.
+    briefed: usize,
     /// When the stage is over, whoever has not done it.
     give_up_at: Duration,
     sweep_at: Duration,
@@ -127,6 +131,7 @@ impl Leader {
             announced: false,
             beacon_at: now,
             next_polled: 0,
+            briefed: 0,
             give_up_at: Duration::MAX,
             sweep_at: now + SWEEP_GAP,
             stopping: false,
@@ -151,8 +156,16 @@ impl Leader {
     }
 
     /// For the leader's own source.
-    pub(super) fn cue(&self) -> Option<&Cue> {
-        self.is_measuring().then_some(&self.cue)
+    pub(super) fn briefing(&self) -> Option<Briefing<'_>> {
+        let leader = Some((Peer::OWN, self.plan.run, &self.plan.terms));
+        self.is_measuring().then_some(Briefing { cue: &self.cue, leader })
+    }
+
+    /// The receivers that the leader's own blast must wait for from now on. Without proof, they come during it.
+    pub(super) fn newly_gated(&mut self) -> impl Iterator<Item = MemberId> {
+        let known = if self.phase == Phase::Working { self.roster.members().len() } else { self.briefed };
+        let new = &self.roster.members()[std::mem::replace(&mut self.briefed, known)..known];
+        new.iter().filter(|member| member.is_gated()).map(|member| member.id)
     }
 
     pub(super) fn deadline(&self) -> Duration {
@@ -225,14 +238,14 @@ impl Leader {
             Message::Part { member, offset, bytes } => self.hear_part(now, *member, *offset, bytes),
             Message::Bye { member } => self.hear_bye(*member),
             Message::TrialState(state) => self.trials().into_iter().for_each(|trials| trials.hear(now, state)),
-            _ => {}
+            _ => relay::hear(run, &self.roster, from, message, out),
         }
     }
 
     fn hear_status(&mut self, now: Duration, from: Peer, status: &Status, out: &mut Outbox) {
         let known = self.roster.find(status.member);
         if let Some(end) = self.end {
-            let terms = known.map(|_| Box::new(self.plan.terms.clone()));
+            let terms = known.map(|index| self.terms_of(&self.roster.members()[index]));
             return out.push_back(Action::Unicast(from, self.plan.run, Message::End(end, terms)));
         }
         let Some(index) = known.or_else(|| self.admit(now, from, status, out)) else { return };
@@ -243,7 +256,7 @@ impl Leader {
             let reply = Reply { serial: status.serial, standing: member.standing, terms, cue: self.cue.clone() };
             out.push_back(Action::Unicast(from, self.plan.run, Message::Reply(reply)));
         }
-        if status.blast == BlastState::Running && !member.done && matches!(self.cue.stage, Stage::Send { .. }) {
+        if status.blast == BlastState::Running && !member.done && matches!(self.cue.stage, Stage::Send(_)) {
             self.give_up_at = now + self.plan.terms.max_silence;
         }
         // A stray packet is no feed.
@@ -375,7 +388,10 @@ impl Leader {
         }
         self.phase = Phase::Working;
         let stage = match &mut self.schedule {
-            Schedule::Blast => Stage::Send { rank: None },
+            Schedule::Blast => {
+                let credits = self.plan.terms.parameters.waits_for_receivers();
+                Stage::Send(Turn { ranks: 0..MAX_RANKS, sources: 1, credits })
+            }
             // The probes must leave the queues first.
             Schedule::Turns(_) => Stage::Flush,
             Schedule::Trials(trials) => {
@@ -416,15 +432,9 @@ impl Leader {
             self.roster.fix(false);
         }
         let of_ranks = self.roster.members().iter().filter_map(|member| member.totals.as_ref());
-        let mut sums = vec![Total::default(); self.plan.terms.parameters.qps.into()];
-        for totals in self.totals.iter().chain(of_ranks) {
-            for (sum, total) in sums.iter_mut().zip(&totals.0) {
-                (sum.messages, sum.span) =
-                    ((sum.messages + total.messages).min(MAX_SEQUENCE), sum.span.max(total.span));
-            }
-        }
+        let totals = Totals::sum(self.plan.terms.parameters.qps, self.totals.iter().chain(of_ranks));
         self.phase = Phase::Collecting;
-        self.enter(now, Stage::Close(Totals(sums)));
+        self.enter(now, Stage::Close(totals));
     }
 
     fn collect(&mut self, now: Duration, out: &mut Outbox) {
@@ -443,27 +453,24 @@ impl Leader {
 
     fn enter(&mut self, now: Duration, stage: Stage) {
         let takes_part = |member: &Member| match (&stage, &self.schedule, member.identity.place.map(MeshPlace::rank)) {
-            (Stage::Send { rank: turn }, Schedule::Turns(turns), Some(rank)) => {
-                turn.map_or_else(|| turns.sends(rank), |turn| turn == rank)
-            }
+            (Stage::Send(turn), Schedule::Turns(turns), Some(rank)) => turn.ranks.contains(&rank) && turns.sends(rank),
             (stage, ..) => matches!(stage, Stage::Prove { .. } | Stage::Flush),
         };
         self.roster.update_all(|member| member.done = !takes_part(member));
         self.give_up_at = match (&stage, &self.schedule) {
             (Stage::Close(_), _) => now + self.collection_patience(),
-            (Stage::Flush | Stage::Send { .. }, Schedule::Turns(_)) => now + self.plan.terms.max_silence,
+            (Stage::Flush | Stage::Send(_), Schedule::Turns(_)) => now + self.plan.terms.max_silence,
             // `Start` and `Trials` keep their own deadlines, and the send loops end when their queues stall.
             _ => Duration::MAX,
         };
-        if matches!(stage, Stage::Send { .. } | Stage::Trials) {
+        if matches!(stage, Stage::Send(_) | Stage::Trials) {
             self.began.get_or_insert(now);
         }
         self.cue = Cue { serial: self.cue.serial + 1, stage, crowd: self.crowd() };
         self.announce = Repeat::starting(now).no_faster_than(ANSWER_SLOT * 3 * self.cue.crowd.into());
         self.announced = false;
         // The leader's own probes and data come first.
-        if !matches!(self.schedule, Schedule::Turns(_)) && matches!(self.cue.stage, Stage::Gather | Stage::Send { .. })
-        {
+        if !matches!(self.schedule, Schedule::Turns(_)) && matches!(self.cue.stage, Stage::Gather | Stage::Send(_)) {
             self.announce.at = now + BEACON_GAP;
         }
     }
@@ -474,24 +481,29 @@ impl Leader {
         let is_awaited = |member: &Member| match (self.end, &self.cue.stage) {
             (Some(_), _) => member.is_lingering(),
             (None, Stage::Close(_)) => member.is_present() && !member.collecting,
-            (None, _) => member.is_present() && member.standing == Standing::Gated && !member.done,
+            (None, _) => member.is_gated() && !member.done,
         };
-        let message = |terms: Option<&Terms>| match self.end {
-            Some(end) => Message::End(end, terms.cloned().map(Box::new)),
+        let message = |member: Option<&Member>| match self.end {
+            Some(end) => Message::End(end, member.map(|member| self.terms_of(member))),
             None => Message::Cue(self.cue.clone()),
         };
         let members = self.roster.members();
         let waits = members.iter().any(is_awaited);
-        let to_one = self.end.is_none() && matches!(self.cue.stage, Stage::Send { rank: Some(_) });
-        if !to_one || now >= self.beacon_at {
-            self.beacon_at = now + BEACON_GAP;
+        let to_one = self.end.is_none() && matches!(&self.cue.stage, Stage::Send(turn) if turn.ranks.len() == 1);
+        let on_group = !to_one || now >= self.beacon_at;
+        if on_group {
             out.push_back(Action::Multicast(run, message(None)));
         }
         let in_turn = (self.next_polled..members.len()).chain(0..self.next_polled);
         let polled = in_turn.filter(|&index| is_awaited(&members[index]));
+        let mut next_polled = self.next_polled;
         for index in polled.filter(|&index| to_one || !first || members[index].address == Peer::OWN).take(POLLED) {
-            out.push_back(Action::Unicast(members[index].address, run, message(Some(&self.plan.terms))));
-            self.next_polled = index + 1;
+            out.push_back(Action::Unicast(members[index].address, run, message(Some(&members[index]))));
+            next_polled = index + 1;
+        }
+        self.next_polled = next_polled;
+        if on_group {
+            self.beacon_at = now + BEACON_GAP;
         }
         if !waits && self.end.is_none() {
             let gathering = self.cue.stage == Stage::Gather && matches!(self.schedule, Schedule::Turns(_));
@@ -514,6 +526,10 @@ impl Leader {
                 self.collector.abandon(index);
             }
         }
+    }
+
+    fn terms_of(&self, member: &Member) -> (Box<Terms>, Standing) {
+        (Box::new(self.plan.terms.clone()), member.standing)
     }
 
     fn crowd(&self) -> u16 {

@@ -7,7 +7,7 @@ use crate::{
     protocol::{
         MAX_RECEIVERS,
         account::Account,
-        message::{BlastState, Cue, Identity, MemberId, Progress, Stage, Status, Totals},
+        message::{BlastState, Cue, Identity, MemberId, Progress, Stage, Status, Totals, credit_id},
     },
 };
 
@@ -77,6 +77,11 @@ impl Member {
         self.departure.is_none()
     }
 
+    /// Whether the run waits for it.
+    pub fn is_gated(&self) -> bool {
+        self.is_present() && self.standing == Standing::Gated
+    }
+
     pub fn decode_account(&self) -> Option<Account> {
         Account::decode(self.account.as_ref()?).filter(|account| account.lanes.len() == usize::from(self.identity.qps))
     }
@@ -109,6 +114,8 @@ pub struct Census {
 pub struct Roster {
     members: Vec<Member>,
     index: HashMap<MemberId, usize>,
+    /// Of the members that came in time to be gated.
+    by_credit_id: HashMap<u64, usize>,
     places: Vec<Place>,
     /// The fewest members that can fill every place.
     needed: usize,
@@ -136,7 +143,8 @@ impl Roster {
         }
         // One host may go by two names.
         let (needed, census) = (if let Wanted::Hosts(_) = wanted { 1 } else { wanted.count() }, Census::default());
-        Self { members: Vec::new(), index: HashMap::new(), places, needed, census, local_port_key, fixed: false }
+        let (members, index, by_credit_id) = Default::default();
+        Self { members, index, by_credit_id, places, needed, census, local_port_key, fixed: false }
     }
 
     pub fn members(&self) -> &[Member] {
@@ -145,6 +153,10 @@ impl Roster {
 
     pub fn member(&self, id: MemberId) -> Option<&Member> {
         self.find(id).map(|index| &self.members[index])
+    }
+
+    pub fn by_credit_id(&self, id: u64) -> Option<&Member> {
+        self.by_credit_id.get(&id).map(|&index| &self.members[index])
     }
 
     pub fn census(&self) -> Census {
@@ -191,10 +203,10 @@ impl Roster {
             Some(rank) => Vec::from_iter((rank < self.places.len()).then_some(rank)),
             None => (0..self.places.len()).filter(fills).collect(),
         };
-        let standing = if self.local_port_key == Some(identity.port_key) && identity.place.is_none() {
-            Standing::Local
-        } else if places.is_empty() {
+        let standing = if places.is_empty() {
             Standing::Unexpected
+        } else if self.local_port_key == Some(identity.port_key) && identity.place.is_none() {
+            Standing::Local
         } else if self.fixed {
             Standing::Late
         } else {
@@ -202,6 +214,7 @@ impl Roster {
         };
         let index = self.members.len();
         self.index.insert(id, index);
+        self.by_credit_id.extend((standing == Standing::Gated).then_some((credit_id(id, identity.place), index)));
         self.members.push(Member {
             id,
             identity,
@@ -238,7 +251,7 @@ impl Roster {
                 member.progress = status.progress.unwrap_or(member.progress);
             }
             // The accounts are closed without a blast that ends later.
-            if let (BlastState::Ended(totals), Stage::Send { .. }) = (&status.blast, &cue.stage) {
+            if let (BlastState::Ended(totals), Stage::Send(_)) = (&status.blast, &cue.stage) {
                 member.totals.get_or_insert_with(|| totals.clone());
             }
         });
@@ -268,7 +281,7 @@ impl Roster {
     fn count(&mut self, index: usize, sign: isize) {
         let member = &self.members[index];
         let add = |sum: &mut usize, counts: bool| *sum = sum.wrapping_add_signed(sign * isize::from(counts));
-        let heard = member.is_present() && member.standing == Standing::Gated;
+        let heard = member.is_gated();
         add(&mut self.census.heard, heard);
         add(&mut self.census.done, heard && member.done);
         add(&mut self.census.owing, member.is_present() && member.account.is_none());

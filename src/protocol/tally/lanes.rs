@@ -11,7 +11,7 @@ use crate::{
     protocol::{
         DETAILED_PAIRS,
         account::{LaneAccount, StreamAccount},
-        message::{Foreign, Progress},
+        message::{Ask, Foreign, Progress},
         wire::RunId,
     },
 };
@@ -89,6 +89,20 @@ impl Lanes {
         let recent = foreign.packets > 0 && now < foreign.latest + FOREIGN_MEMORY;
         let packets = if recent { foreign.packets - self.foreign_reported[0] } else { 0 };
         Foreign { packets, steady: foreign.is_steady(now) }
+    }
+
+    /// Each lane answers once its queue has turned over.
+    pub(crate) fn ask(&self, now: Duration, source: RunId, ask: Ask) {
+        for mut tally in self.tallies.iter().map(SharedTally::lock) {
+            if tally.open(now, source, 0).is_some() {
+                tally.grants.hear_from_leader(source, ask);
+            }
+        }
+    }
+
+    /// For when no source is sending.
+    pub(crate) fn end_grants(&self) {
+        self.tallies.iter().for_each(|tally| tally.lock().grants.end(|_| true));
     }
 
     pub(crate) fn forget(&self, mut unwanted: impl FnMut(&Stream) -> bool) {

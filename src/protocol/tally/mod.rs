@@ -18,6 +18,7 @@ pub use stream::Stream;
 
 use super::{
     MAX_OPEN_STREAMS,
+    credit::{Grant, Grants},
     message::Message,
     wire::{self, Data, Packet, RunId, Session},
 };
@@ -56,6 +57,8 @@ pub enum Notice {
         tag: NonZeroU16,
         sequence: u64,
     },
+    /// A credit that the receive loop has no way to send.
+    Grant(Grant),
 }
 
 /// It has cache lines of its own, since each QP's is locked by another thread.
@@ -71,14 +74,16 @@ pub struct Tally {
     hot: usize,
     ended: VecDeque<RunId>,
     foreign: ForeignTraffic,
+    pub grants: Grants,
 }
 
 impl Tally {
-    pub fn new(session: Session, own: Option<RunId>, queue_depth: usize) -> Self {
+    pub fn new(session: Session, own: Option<RunId>, grants: Grants) -> Self {
         Self {
             session,
             own,
-            queue_depth,
+            queue_depth: grants.queue_depth(),
+            grants,
             streams: Vec::new(),
             places: HashMap::new(),
             hot: 0,
@@ -100,7 +105,11 @@ impl Tally {
         let mut packets = packets.into_iter();
         loop {
             let unusual = match self.streams.get_mut(self.hot) {
-                Some(stream) => stream.take_in_order(now, &mut packets),
+                Some(stream) => {
+                    let (taken, unusual) = stream.take_in_order(now, &mut packets);
+                    self.grants.count(stream.run, None, taken, taken);
+                    unusual
+                }
                 None => packets.next(),
             };
             let Some(packet) = unusual else { break };
@@ -122,7 +131,14 @@ impl Tally {
                 {
                     self.streams[place].take_probe(now, probe, from);
                 }
-                notify(Notice::Packet { from, packet: Packet::Control(control) });
+                match control.message {
+                    // The stream is opened so that the grants end with it.
+                    Message::Ask(ask) if self.open(now, control.run, 0).is_some() => {
+                        self.grants.hear(control.run, ask, from)
+                    }
+                    Message::Ask(_) => {}
+                    _ => notify(Notice::Packet { from, packet: Packet::Control(control) }),
+                }
             }
             packet => {
                 let claimed = match packet {
@@ -143,9 +159,10 @@ impl Tally {
     fn take_data(&mut self, now: Duration, data: Data, size: usize, from: Peer, notify: &mut dyn FnMut(Notice)) {
         let Some(place) = self.open(now, data.run, data.stream) else { return };
         self.hot = place;
-        if self.streams[place].take(now, data, size, from)
-            && let Some(tag) = data.echo.filter(|_| self.own != Some(data.run))
-        {
+        let stream = &mut self.streams[place];
+        let (highest, is_new) = (stream.ledger.next(), stream.take(now, data, size, from));
+        self.grants.count(data.run, Some(from), stream.ledger.next() - highest, is_new.into());
+        if let Some(tag) = data.echo.filter(|_| is_new && self.own != Some(data.run)) {
             notify(Notice::EchoWanted { from, run: data.run, tag, sequence: data.sequence });
         }
     }
@@ -179,6 +196,8 @@ impl Tally {
         if !removed.is_empty() {
             self.places =
                 self.streams.iter().zip(0..).map(|(stream, place)| ((stream.run, stream.number), place)).collect();
+            let left: BTreeSet<_> = self.streams.iter().map(|stream| stream.run).collect();
+            self.grants.end(|run| !left.contains(&run));
         }
         removed
     }
@@ -209,7 +228,7 @@ mod tests {
     }
 
     fn tally_of(packets: &[(Vec<u8>, Peer)]) -> Tally {
-        let mut tally = Tally::new(Session::named(""), None, 8);
+        let mut tally = Tally::new(Session::named(""), None, Grants::new(0, (0, 1), 8));
         tally.take(Duration::ZERO, 3, packets.iter().map(|(bytes, from)| (&bytes[..], *from)), |_| {});
         tally
     }

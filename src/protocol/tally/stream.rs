@@ -61,14 +61,14 @@ impl Stream {
         self.arrived.map(|(first, _)| first)
     }
 
-    /// The fast path: takes packets while each is exactly the next message, and returns the first that is not.
+    /// The fast path: takes packets while each is exactly the next message. Returns how many, and the first that is not.
     #[inline]
     pub(super) fn take_in_order<R: Received>(
         &mut self,
         now: Duration,
         packets: &mut impl Iterator<Item = R>,
-    ) -> Option<R> {
-        let Some(pattern) = PATTERN.get(DATA_HEADER_BYTES..self.size) else { return packets.next() };
+    ) -> (u64, Option<R>) {
+        let Some(pattern) = PATTERN.get(DATA_HEADER_BYTES..self.size) else { return (0, packets.next()) };
         let (stamp, first, bytes) = (self.stamp, self.ledger.next(), pattern.len());
         // A call to memcmp costs more than comparing a short payload as two blocks that may overlap.
         let (next, unusual) = match bytes {
@@ -80,7 +80,7 @@ impl Stream {
             self.ledger.advance(taken);
             self.note_arrivals(now, taken);
         }
-        unusual
+        (next - first, unusual)
     }
 
     /// Takes a message whose header is intact. Returns whether it was whole and new.

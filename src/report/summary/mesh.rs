@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{findings, labelled, latencies, paths, setting, verdict_line};
+use super::{findings, labelled, latencies, limit, paths, setting, verdict_line};
 use crate::{
     measure::median,
     model::printable,
@@ -49,7 +49,7 @@ pub fn full(report: &Report, mesh: &Mesh) -> String {
     let gap = units::time(mesh.probe_gap_us as f64);
     let ready =
         spread(&mesh.join_to_ready_us, units::time).map(|text| ("Ready", format!("{text}; probes {gap} apart")));
-    let rate = spread(&mesh.messages_per_s, units::message_rate).map(|text| ("Rate", text));
+    let rate = spread(&mesh.messages_per_s, units::message_rate).map(|text| ("Rate", text + limit(report)));
     let facts = setting(report).into_iter().chain([("Ranks", ranks)]).chain(ready).chain(rate).chain(paths(report));
     let round_trips = latencies(report).map_or(String::new(), |table| format!("\n{table}\n"));
 

@@ -1,6 +1,9 @@
 //! An endpoint's membership, its sending queues and its ways to the groups: all that an outage makes it build again.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use super::{
     control::{ControlPort, ControlQueues},
@@ -9,12 +12,12 @@ use super::{
 use crate::{
     datapath::{blast::DataQp, listen::Addresses},
     diagnosis::{Finding, host},
-    model::Parameters,
+    model::{Parameters, Qpn},
     protocol::{
         message::{Message, Probe},
         wire::RunId,
     },
-    rdma::{self, Destination, QueuePair, Shape},
+    rdma::{self, Destination, QueuePair, RecvRing, Shape},
     session::{
         Result,
         membership::Membership,
@@ -35,12 +38,12 @@ pub struct Needs {
     /// Set where this end may be a source.
     pub parameters: Option<Parameters>,
     pub block_loopback: bool,
-    /// A paced blast does not catch up after a pause.
-    pub steady: bool,
     pub listening: Option<Listening>,
     /// The receive loops answer other sources than the leader.
     pub answers_every_source: bool,
-    /// How many peers may answer at once.
+    /// How many receivers may answer the blast.
+    pub receivers: usize,
+    /// How many peers may write to the control QP at once.
     pub peers: usize,
     /// How long to ask an SA that does not list a port.
     pub sa_patience: Duration,
@@ -55,6 +58,7 @@ impl Needs {
 pub struct Queues {
     control: ControlQueues,
     data: Vec<DataQp>,
+    credits: Option<RecvRing>,
 }
 
 impl Queues {
@@ -73,7 +77,7 @@ impl Queues {
             })?;
             let listening = needs.listening.filter(|_| with_receiving);
             let receiving = listening.map(|listening| ReceiveQueues::open(station, listening.queue_depth, share));
-            Ok((Self { control, data }, receiving.transpose()?))
+            Ok((Self { control, data, credits: credit_qp(station, needs, share)? }, receiving.transpose()?))
         });
         if refused_flag { Err(host::cannot_block_loopback(&station.local.port.device).into()) } else { queues }
     }
@@ -86,17 +90,32 @@ fn data_qps(station: &Station, needs: &Needs, share: Share) -> rdma::Result<Vec<
         send_depth: share.of((BUFFER_BYTES / qps / size).clamp(16, DEPTH).min(station.limits.queue_depth)),
         send_bytes: size.max(MIN_SLOT_BYTES),
         usual_bytes: size,
-        recv_depth: if parameters.latency { share.of((8 * needs.peers).clamp(128, 512)) } else { 0 },
+        recv_depth: if parameters.latency { share.of((8 * needs.receivers).clamp(128, 512)) } else { 0 },
         recv_bytes: station.local.mtu_bytes as usize,
         block_loopback: needs.block_loopback,
     };
     (0..qps).map(|_| QueuePair::open(&station.adapter, shape).map(|(sends, echoes)| DataQp { sends, echoes })).collect()
 }
 
+fn credit_qp(station: &Station, needs: &Needs, share: Share) -> rdma::Result<Option<RecvRing>> {
+    let shape = Shape {
+        send_depth: 1,
+        send_bytes: 0,
+        usual_bytes: 0,
+        recv_depth: share.of((8 * needs.receivers).clamp(128, 512).min(station.limits.queue_depth)),
+        recv_bytes: station.local.mtu_bytes as usize,
+        block_loopback: false,
+    };
+    let is_needed = needs.parameters.as_ref().is_some_and(Parameters::waits_for_receivers);
+    is_needed.then(|| QueuePair::open(&station.adapter, shape).map(|(_, ring)| ring)).transpose()
+}
+
 pub struct Link {
     pub control: ControlPort,
     /// Empty while the send loops have them.
     pub data: Vec<DataQp>,
+    pub credits: Option<Arc<Mutex<RecvRing>>>,
+    pub credit_qpn: Qpn,
     pub groups: Arc<[Destination]>,
     proof_bytes: usize,
     pub membership: Membership,
@@ -113,6 +132,8 @@ impl Link {
         Ok(Self {
             control: ControlPort::new(station, queues.control, membership.first_route(), addresses.clone())?,
             data: queues.data,
+            credit_qpn: queues.credits.as_ref().map(|ring| ring.queue_pair().number()).unwrap_or_default(),
+            credits: queues.credits.map(|ring| Arc::new(Mutex::new(ring))),
             groups: Self::destinations(station, &membership, needs)?.into(),
             proof_bytes: needs.parameters.as_ref().map_or(0, |parameters| parameters.size_bytes as usize),
             membership,

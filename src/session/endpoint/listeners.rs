@@ -12,13 +12,14 @@ use tokio::sync::mpsc;
 use crate::{
     datapath::{
         self,
-        listen::{Addresses, Listener, Signals},
+        listen::{ANSWER_BYTES, Addresses, Listener, Signals},
         now,
     },
     diagnosis::{host, settle},
     model::{Gid, Lid},
     protocol::{
-        message::MemberId,
+        credit::Grants,
+        message::{MemberId, MeshPlace, credit_id},
         tally::{Lanes, Notice, SharedTally, Tally},
         wire::RunId,
     },
@@ -36,7 +37,7 @@ const DEPTH: usize = 4096;
 const LEAST_DEPTH: usize = 1200;
 /// All receive buffers together, which leaves room under an 8 MiB memlock limit for the rest.
 const BUFFER_BYTES: usize = 6 << 20;
-const ECHO_DEPTH: usize = 64;
+const ANSWER_DEPTH: usize = 64;
 /// Control packets on their way from the threads. More are dropped, and repeated by the protocol.
 const FORWARDED: usize = 4096;
 const NOTICES_AT_ONCE: usize = 64;
@@ -45,8 +46,8 @@ const NOTICES_AT_ONCE: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Listening {
     pub id: MemberId,
-    /// What this process sends, if it is a source too.
-    pub own: Option<RunId>,
+    /// Set in a mesh.
+    pub place: Option<MeshPlace>,
     pub queue_depth: Option<usize>,
 }
 
@@ -57,9 +58,9 @@ impl ReceiveQueues {
         let (qps, mtu_bytes) = (usize::from(station.setup.qps), station.local.mtu_bytes as usize);
         let depth = depth.unwrap_or((BUFFER_BYTES / qps / (mtu_bytes + 4 * GRH_BYTES)).clamp(LEAST_DEPTH, DEPTH));
         let shape = Shape {
-            send_depth: share.of(ECHO_DEPTH),
-            send_bytes: 64,
-            usual_bytes: 64,
+            send_depth: share.of(ANSWER_DEPTH),
+            send_bytes: ANSWER_BYTES,
+            usual_bytes: ANSWER_BYTES,
             recv_depth: share.of(depth.min(station.limits.queue_depth)),
             recv_bytes: mtu_bytes,
             block_loopback: false,
@@ -72,7 +73,7 @@ impl ReceiveQueues {
 pub struct Listeners {
     /// Each with the lane that it came from.
     notices: mpsc::Receiver<rdma::Result<(usize, Notice)>>,
-    signals: Arc<Signals>,
+    signals: Vec<Arc<Signals>>,
     addresses: Addresses,
     id: MemberId,
     tallies: Vec<SharedTally>,
@@ -88,14 +89,17 @@ impl Listeners {
         queues: ReceiveQueues,
         addresses: &Addresses,
     ) -> Result<(Self, Lanes)> {
-        let tally =
-            |(_, ring): &(_, RecvRing)| SharedTally::new(Tally::new(station.session(), listening.own, ring.depth()));
+        let (Listening { id, place, .. }, session, lanes) = (listening, station.session(), queues.0.len() as u16);
+        let tally = |(lane, (_, ring)): (u16, &(_, RecvRing))| {
+            let grants = Grants::new(credit_id(id, place), (lane, lanes), ring.depth());
+            SharedTally::new(Tally::new(session, place.map(|place| RunId { session, nonce: place.nonce }), grants))
+        };
         let mut listeners = Self {
             notices: mpsc::channel(1).1,
-            signals: Signals::new()?,
+            signals: Vec::new(),
             addresses: addresses.clone(),
-            id: listening.id,
-            tallies: queues.0.iter().map(tally).collect(),
+            id,
+            tallies: (0..).zip(&queues.0).map(tally).collect(),
             pairs: Vec::new(),
             attached: HashMap::new(),
             threads: Vec::new(),
@@ -118,12 +122,13 @@ impl Listeners {
     /// Starts a loop on each QP. After an outage the counts go on.
     pub fn spawn(&mut self, station: &Station, queues: ReceiveQueues) -> Result<()> {
         let (outbox, notices) = mpsc::channel(FORWARDED);
-        (self.notices, self.signals) = (notices, Signals::new()?);
-        for (lane, ((sends, ring), tally)) in queues.0.into_iter().zip(self.tallies.clone()).enumerate() {
+        self.notices = notices;
+        for (lane, ((answers, ring), tally)) in queues.0.into_iter().zip(self.tallies.clone()).enumerate() {
             self.pairs.push(ring.queue_pair().clone());
-            let (echoes, signals) = ((lane == 0).then_some((self.id, sends)), self.signals.clone());
+            let (echoes_as, signals) = ((lane == 0).then_some(self.id), Signals::new()?);
+            self.signals.push(signals.clone());
             let (addresses, outbox) = (self.addresses.clone(), outbox.clone());
-            let listener = Listener { ring, echoes, tally, signals, addresses };
+            let listener = Listener { ring, answers, echoes_as, tally, signals, addresses };
             self.threads.push(datapath::spawn("recv", lane, &station.setup.cpus, move || {
                 if let Err(error) = listener.run(|notice| drop(outbox.try_send(Ok((lane, notice))))) {
                     let _ = outbox.blocking_send(Err(error));
@@ -136,7 +141,9 @@ impl Listeners {
     /// Attaches to every group, and returns when each was done: librdmacm attaches before it gives a join event, so
     /// that is when an application's join ends. An attachment that still fits is kept, so a rejoin drops nothing.
     pub fn follow(&mut self, station: &Station, membership: &Membership) -> Result<Vec<Duration>> {
-        self.signals.over_ipv4.store(membership.first_route().is_over_ipv4(), Relaxed);
+        self.signals
+            .iter()
+            .for_each(|signals| signals.over_ipv4.store(membership.first_route().is_over_ipv4(), Relaxed));
         let mut previous = std::mem::take(&mut self.attached);
         let attach = |group: &Joined| {
             let key = (group.route.gid(), group.route.lid());
@@ -145,6 +152,10 @@ impl Listeners {
             Ok(now())
         };
         membership.groups.iter().map(attach).collect()
+    }
+
+    pub fn wake(&self) {
+        self.signals.iter().for_each(|signals| signals.wake());
     }
 
     /// Returns whether an outage broke a QP, so that all must be made again.
@@ -172,7 +183,7 @@ impl Listeners {
     }
 
     fn stop(&mut self) {
-        self.signals.stop();
+        self.signals.drain(..).for_each(|signals| signals.stop());
         self.notices.close();
         for thread in self.threads.drain(..) {
             // A panic has been printed already.

@@ -38,6 +38,7 @@ use crate::{
     model::{Group, GroupName, IncidentKind, Peer, congestion::Snapshot},
     protocol::{
         action::{Action, Event},
+        credit::{Grant, SharedWindow},
         message::{Message, Order},
         node::Node,
         tally::{Lanes, Notice},
@@ -120,7 +121,7 @@ impl<'a, 'p> Endpoint<'a, 'p> {
             station.setup.groups[0] = GroupName::Mgid(group.mgid);
             process.observer.note(&format!("the SA chose a group; give the other side -M {}", group.mgid));
         }
-        Ok(Self {
+        let endpoint = Self {
             join_took: last_join - membership.asked_at,
             link: Some(Link::new(station, queues, membership, &needs, &addresses)?),
             interval: station.setup.interval.map(|interval| Ticker::after(now(), interval)),
@@ -144,7 +145,15 @@ impl<'a, 'p> Endpoint<'a, 'p> {
             senders: Senders::default(),
             trials: HashMap::new(),
             listeners,
-        })
+        };
+        endpoint.name_credit_qp();
+        Ok(endpoint)
+    }
+
+    fn name_credit_qp(&self) {
+        if let Some((window, link)) = self.node.window().zip(self.link.as_ref()) {
+            window.lock().listen_on(link.credit_qpn);
+        }
     }
 
     /// The first group, as the latest join resolved it.
@@ -243,7 +252,8 @@ impl<'a, 'p> Endpoint<'a, 'p> {
             (Action::TrialProbe(run, probe), _) => self.send_trial_probe(run, probe)?,
             (Action::Obey(run, order), _) => self.obey(run, order),
             (Action::AskSa(port), _) => self.sa.confirm(self.group.mgid, &port),
-            (Action::StartBlast { run, receivers }, _) => self.start_blast(run, receivers)?,
+            (Action::StartBlast { run, receivers, window }, _) => self.start_blast(run, receivers, window)?,
+            (Action::WakeLanes, _) => self.listeners.iter().for_each(Listeners::wake),
             (Action::StopBlast, _) => self.end_blast()?,
             (Action::Opened(run), _) => drop(self.followed.insert(run, Followed::new(&self.process.snapshots))),
             (Action::Welcomed(run, terms), _) => self.prepare(run, terms.snapshot),
@@ -254,9 +264,9 @@ impl<'a, 'p> Endpoint<'a, 'p> {
         Ok(())
     }
 
-    fn start_blast(&mut self, run: RunId, receivers: usize) -> Result<()> {
+    fn start_blast(&mut self, run: RunId, receivers: usize, window: Option<SharedWindow>) -> Result<()> {
         let Some(parameters) = &self.needs.parameters else { return Ok(()) };
-        self.senders.prepare(run, parameters, receivers, self.needs.steady);
+        self.senders.prepare(run, parameters, receivers, window);
         if self.node.follower.is_none() {
             self.followed.insert(run, Followed::new(&self.process.snapshots));
             self.interval = self.process.station.setup.interval.map(|interval| Ticker::after(now(), interval));
@@ -312,7 +322,7 @@ impl<'a, 'p> Endpoint<'a, 'p> {
                 packets?.into_iter().try_for_each(|(from, packet)| self.hear(None, from, packet))?;
             }
             notices = forwarded => notices?.into_iter().try_for_each(|(lane, notice)| self.hear_on_group(lane, notice))?,
-            () = self.senders.finished() => {}
+            () = self.senders.news() => {}
             () = self.sa.changed() => {}
             slept = self.timer.until(deadline) => slept.map_err(Stop::from)?,
         }
@@ -334,7 +344,14 @@ impl<'a, 'p> Endpoint<'a, 'p> {
             (Notice::Packet { from, packet }, _) => self.hear(Some(lane), from, packet),
             // The receive loop had no way to that source.
             (Notice::EchoWanted { from, .. }, Some(link)) => Ok(link.control.resolve(from).map(drop)?),
-            (Notice::EchoWanted { .. }, None) => Ok(()),
+            (Notice::Grant(Grant { run, to: Some(to), credit }), Some(link)) => {
+                Ok(link.control.unicast(to, run, Message::Credit(credit))?)
+            }
+            (Notice::Grant(Grant { run, to: None, credit }), _) => {
+                self.node.relay(run, credit);
+                Ok(())
+            }
+            (Notice::EchoWanted { .. } | Notice::Grant(_), None) => Ok(()),
         }
     }
 

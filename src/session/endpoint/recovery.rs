@@ -75,6 +75,7 @@ impl Endpoint<'_, '_> {
         self.process.interrupt = interrupt;
         rejoined?;
         self.node.outage_ended(now());
+        self.name_credit_qp();
         self.resume_blast()
     }
 

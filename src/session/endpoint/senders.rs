@@ -12,12 +12,14 @@ use super::link::Link;
 use crate::{
     datapath::{
         self,
-        blast::{Blast, DataQp, Gauge},
+        blast::{Blast, DataQp, Gauge, Surroundings},
+        credits::CreditQp,
+        now,
     },
     diagnosis::accounts::BlastRecord,
-    measure::latency::{EchoRecord, Sampler},
-    model::{Incident, Parameters},
-    protocol::{message::Totals, wire::RunId},
+    measure::latency::EchoRecord,
+    model::{Incident, LimitedBy, Pace, Parameters, Pauses},
+    protocol::{credit::SharedWindow, message::Totals, wire::RunId},
     rdma,
 };
 
@@ -33,16 +35,20 @@ pub struct Senders {
     /// One for each QP. Empty while the threads have them.
     blasts: Vec<Blast>,
     threads: Vec<(Arc<Gauge>, JoinHandle<Returned>)>,
-    finished: Arc<Notify>,
+    /// Told when a thread has finished, or has waited too long for credits.
+    news: Arc<Notify>,
+    window: Option<(RunId, SharedWindow)>,
+    groups: u64,
     /// From the start of the blast to its end, outages included.
     under_way: bool,
 }
 
 impl Senders {
-    pub fn prepare(&mut self, run: RunId, parameters: &Parameters, receivers: usize, steady: bool) {
+    pub fn prepare(&mut self, run: RunId, parameters: &Parameters, receivers: usize, window: Option<SharedWindow>) {
         let sample_gap = SAMPLE_GAP.max(SAMPLE_GAP_PER_RECEIVER * receivers as u32) * parameters.qps.into();
-        let sampler = || parameters.latency.then(|| Sampler::new(sample_gap, receivers));
-        self.blasts = (0..parameters.qps).map(|qp| Blast::new(run, parameters, qp, sampler()).steady(steady)).collect();
+        let sampling = parameters.latency.then_some((sample_gap, receivers));
+        self.blasts = (0..parameters.qps).map(|qp| Blast::new(run, parameters, qp, sampling)).collect();
+        (self.window, self.groups) = (window.map(|window| (run, window)), parameters.groups.into());
         self.under_way = true;
     }
 
@@ -51,14 +57,20 @@ impl Senders {
         if !self.under_way {
             return Ok(());
         }
+        let news = self.news.clone();
+        let credits = self.window.clone().zip(link.credits.clone()).map(|((run, window), ring)| {
+            Arc::new(CreditQp { run, window, ring, wake_owner: Box::new(move || news.notify_one()) })
+        });
         for (index, (mut blast, mut qp)) in self.blasts.drain(..).zip(link.data.drain(..)).enumerate() {
             let gauge = Arc::new(Gauge::default());
-            let (shared, groups, finished) = (gauge.clone(), link.groups.clone(), self.finished.clone());
+            let (shared, groups, news, credits) =
+                (gauge.clone(), link.groups.clone(), self.news.clone(), credits.clone());
             let thread = datapath::spawn("send", index, cpus, move || {
-                let result = blast.run(&mut qp, &groups, &shared);
+                let result =
+                    blast.run(&mut qp, Surroundings { groups: &groups, gauge: &shared, credits: credits.as_deref() });
                 shared.failed.store(result.is_err(), Relaxed);
                 shared.finished.store(true, Relaxed);
-                finished.notify_one();
+                news.notify_one();
                 (blast, qp, result)
             })?;
             self.threads.push((gauge, thread));
@@ -66,9 +78,8 @@ impl Senders {
         Ok(())
     }
 
-    /// Waits until a thread has finished.
-    pub async fn finished(&self) {
-        self.finished.notified().await;
+    pub async fn news(&self) {
+        self.news.notified().await;
     }
 
     /// Whether all threads have finished, or one has failed.
@@ -109,11 +120,26 @@ impl Senders {
         let since_first = |incident: Incident| Some(Incident { start: incident.start.checked_sub(began)?, ..incident });
         let (totals, incidents) = (self.totals(), incidents.filter_map(since_first).collect());
         let echoes = EchoRecord::of(self.blasts.iter().filter_map(|blast| blast.sampler.as_ref()));
-        Some(BlastRecord { totals, began, span: ended - began, incidents, echoes })
+        Some(BlastRecord { totals, began, span: ended - began, incidents, echoes, slowest: self.waits().1 })
     }
 
     fn totals(&self) -> Totals {
-        Totals(self.blasts.iter().map(Blast::total).collect())
+        let mut totals = Totals { qps: self.blasts.iter().map(Blast::total).collect(), pace: Pace::default() };
+        let (waited, _) = self.waits();
+        let on_schedule = self.blasts.iter().filter_map(Blast::time_on_schedule).min();
+        // One pause of the process is a pause of every loop.
+        let pauses = self.blasts.iter().map(|blast| blast.pauses).max_by_key(|pauses| pauses.total).unwrap_or_default();
+        totals.pace = Pace {
+            limited_by: LimitedBy::of(totals.span(), waited, on_schedule),
+            waited,
+            pauses: self.window.iter().map(|(_, window)| window.lock().pauses).fold(pauses, Pauses::with),
+            unsent: self.blasts.iter().map(|blast| blast.unsent).sum::<u64>() * self.groups,
+        };
+        totals
+    }
+
+    fn waits(&self) -> (Duration, Option<u64>) {
+        self.window.as_ref().map(|(_, window)| window.lock().close(now())).unwrap_or_default()
     }
 
     fn gauges(&self) -> impl Iterator<Item = &Gauge> {
