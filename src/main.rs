@@ -2,6 +2,7 @@ use std::{env, ffi::OsString, path::Path, process::ExitCode};
 
 use clap::Parser;
 use mcast_probe::cli::Cli;
+use mcast_probe::commands::destinations::tell;
 
 /// Wrong usage, or a file that cannot be read or written. clap uses the same status.
 const USAGE: u8 = 2;
@@ -21,7 +22,7 @@ fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     cli.command.run().unwrap_or_else(|error| {
-        eprintln!("mcast-probe: {error:#}");
+        tell(format!("mcast-probe: {error:#}"));
         ExitCode::from(USAGE)
     })
 }

@@ -62,7 +62,21 @@ impl Facts {
         self.0.entry(port.to_string()).or_default()
     }
 
-    pub fn add(&mut self, report: &Report) {
+    pub fn of(report: &Report) -> Self {
+        let mut facts = Self::default();
+        facts.add_ports(report);
+        facts.add_run(report);
+        facts
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        for (place, facts) in other.0 {
+            let known = &mut self.0.entry(place).or_default().0;
+            facts.0.into_iter().for_each(|(what, values)| known.entry(what).or_default().extend(values));
+        }
+    }
+
+    fn add_ports(&mut self, report: &Report) {
         let own = report.port.as_ref().zip(report.environment.as_ref());
         let others = report.receivers.iter().filter_map(|entry| Some((&entry.port, entry.environment.as_ref()?)));
         for (port, environment) in own.into_iter().chain(others) {
@@ -82,7 +96,6 @@ impl Facts {
                 place.note_settings("switch congestion setting ", &switch_port.readings);
             }
         }
-        self.add_run(report);
     }
 
     fn add_run(&mut self, report: &Report) {
@@ -99,6 +112,8 @@ impl Facts {
             run.note("group SL", group.sl);
             run.note("P_Key", Some(group.pkey));
         }
+        let unpaced = report.parameters.as_ref().filter(|parameters| parameters.rate_per_s.is_none());
+        run.note("waits for its receivers", unpaced.map(|parameters| parameters.waits_for_receivers()));
         if let Some(gates) = &report.gates {
             run.note("--max-loss", Some(gates.max_loss));
             run.note("--max-ready", gates.max_ready_us.map(|time| units::time(time as f64)));

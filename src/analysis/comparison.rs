@@ -7,6 +7,7 @@ use serde::Serialize;
 
 pub use super::changes::Change;
 use super::{
+    gross,
     runs::{Runs, SetupRuns},
     shift,
     tolerance::Tolerance,
@@ -16,7 +17,7 @@ use crate::{
     report::{
         formats::{
             figures::{Metric, Subject, Unit},
-            setup::RunSetup,
+            setup::{RunSetup, spelling},
         },
         units,
     },
@@ -65,7 +66,8 @@ pub enum Conclusion {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Judgement {
-    /// The whole interval is worse than the baseline, and with 95% confidence by more than the tolerance.
+    /// The whole interval is worse than the baseline, and with 95% confidence by more than the tolerance. Or runs
+    /// are grossly worse.
     Regressed,
     TooFewRuns,
     /// Part of the interval is worse than the tolerance.
@@ -92,6 +94,8 @@ pub struct Row {
     pub change: Option<f64>,
     pub interval: Option<[f64; 2]>,
     pub tolerance: f64,
+    /// Set where current runs are so much worse that the row has regressed whatever its interval.
+    pub gross_runs: Option<usize>,
     pub verdict: Judgement,
 }
 
@@ -101,6 +105,8 @@ struct Question<'a> {
     key: &'a (Subject, Metric),
     baseline: &'a [f64],
     current: &'a [f64],
+    /// In the shortest current run.
+    messages: u64,
 }
 
 /// Fails when the two sides are not comparable.
@@ -128,7 +134,13 @@ pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result
             let is_present = *subject == Subject::Group || after.attendance.contains_key(subject);
             if is_present && !values.is_empty() && !Tolerance::of(*metric, rules.tolerances).is_off() {
                 let current = after.samples.get(key).map_or(&[][..], Vec::as_slice);
-                questions.push(Question { setup: title, key, baseline: values, current });
+                questions.push(Question {
+                    setup: title,
+                    key,
+                    baseline: values,
+                    current,
+                    messages: after.fewest_messages.unwrap_or(u64::MAX),
+                });
             }
         }
     }
@@ -142,6 +154,7 @@ pub fn compare(baseline: &Runs, current: &Runs, rules: &Rules) -> anyhow::Result
         question.answer(*trims.entry(sizes).or_insert_with(for_sizes), rules)
     };
     let rows: Vec<_> = questions.iter().map(answer).collect();
+    notes.splice(0..0, rows.iter().filter_map(Row::on_gross_runs));
     let verdict = match rows.iter().map(|row| row.verdict).min() {
         _ if !problems.is_empty() => Conclusion::Fail,
         Some(Judgement::Regressed) => Conclusion::Fail,
@@ -168,6 +181,8 @@ impl Question<'_> {
         let unit = metric.unit();
         let (mut before, mut after) = (self.baseline.to_vec(), self.current.to_vec());
         let (baseline, current) = (median(&mut before).unwrap_or_default(), median(&mut after));
+        let tolerance = Tolerance::of(metric, rules.tolerances).allowed(baseline);
+        let gross_runs = gross::runs(unit, &before, &after, tolerance, self.messages);
         let as_ratio = unit == Unit::MessagesPerS;
         if as_ratio {
             before.iter_mut().chain(&mut after).for_each(|rate| *rate = rate.max(LOWEST_RATE).ln());
@@ -175,7 +190,7 @@ impl Question<'_> {
         let change = |shift: f64| if as_ratio { shift.exp_m1() * 100.0 } else { shift };
         let [interval, likely] = trims.map(|trim| Some(shift::interval(&before, &after, trim?).map(change)));
         let harm = |ends: [f64; 2]| if unit.worse() > 0.0 { ends } else { [-ends[1], -ends[0]] };
-        let tolerance = Tolerance::of(metric, rules.tolerances).allowed(baseline);
+        let judged = interval.zip(likely).map(|(ends, likely)| judge(harm(ends), harm(likely)[0], tolerance));
         Row {
             setup: self.setup.into(),
             subject,
@@ -188,10 +203,20 @@ impl Question<'_> {
             change: current.map(|_| change(shift::estimate(&before, &after))),
             interval,
             tolerance,
-            verdict: interval
-                .zip(likely)
-                .map_or(Judgement::TooFewRuns, |(ends, likely)| judge(harm(ends), harm(likely)[0], tolerance)),
+            gross_runs,
+            verdict: gross_runs.map(|_| Judgement::Regressed).or(judged).unwrap_or(Judgement::TooFewRuns),
         }
+    }
+}
+
+impl Row {
+    /// For a regression that the row's own figures do not show.
+    fn on_gross_runs(&self) -> Option<String> {
+        let is_plain =
+            self.interval.is_some_and(|ends| ends.iter().all(|end| end * self.unit.worse() > self.tolerance));
+        let (runs, all) = (self.gross_runs.filter(|_| !is_plain)?, units::plural(self.current_runs as u64, "run"));
+        let (setup, subject, metric) = (&self.setup, &self.subject, spelling(&self.metric));
+        Some(format!("{setup}: {metric} at {subject} is grossly worse than the baseline in {runs} of {all}"))
     }
 }
 
@@ -266,7 +291,8 @@ fn notes(baseline: &Runs, current: &Runs) -> Vec<String> {
     let counts = BTreeMap::from([
         ("of the baseline did not pass", baseline.failures.len() as u64),
         ("only repeated another, and counted once", baseline.copies + current.copies),
-        ("stood on both sides, which hides a change", baseline.ids.intersection(&current.ids).count() as u64),
+        ("stood on both sides, and left the baseline", baseline.left_out),
+        ("stood on both sides, and the baseline has no others", baseline.ids.intersection(&current.ids).count() as u64),
     ]);
     let noted = counts.into_iter().filter(|&(_, count)| count > 0);
     noted.map(|(what, count)| format!("{} {what}", units::plural(count, "run"))).collect()

@@ -2,6 +2,7 @@
 
 mod changes;
 pub mod comparison;
+mod gross;
 pub mod read;
 pub mod render;
 pub mod runs;

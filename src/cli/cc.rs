@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use clap::ArgAction;
 
 use super::keys::{Config, FileKind, TypedKey, c_number, small_number};
+use crate::commands::destinations::tell;
 use crate::{
     commands::cc::{self, Query},
     fabric::{
@@ -106,7 +107,7 @@ impl CcArgs {
         let Err(error) = self.query(config).and_then(|query| cc::run(query, &self.target)) else {
             return Ok(ExitCode::SUCCESS);
         };
-        eprintln!("mcast-probe cc: {}", printable(&format!("{error:#}")));
+        tell(format!("mcast-probe cc: {}", printable(&format!("{error:#}"))));
         Ok(ExitCode::from(FAILURE))
     }
 

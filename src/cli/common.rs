@@ -1,26 +1,35 @@
 //! Flags that several commands share.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use anyhow::{Context, ensure};
 use clap::{Args, ValueEnum, value_parser};
 
 use super::{keys::KeyArgs, values};
 use crate::{
-    commands::output::Output,
+    commands::{output::Output, report_file::Earlier},
     diagnosis::Required,
     fabric::congestion::Scope,
-    model::{Gid, GroupName, PortSpace},
+    model::{Gid, GroupName, GroupRange, PortSpace},
     protocol::{MAX_GROUPS, MAX_QPS, MAX_STREAMS},
     session::station::Setup,
 };
+
+const DEFAULT_GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(239, 255, 77, 77));
+/// For the trials of `settle`.
+pub const DEFAULT_TRIAL_GROUPS: GroupRange =
+    GroupRange { first: IpAddr::V4(Ipv4Addr::new(239, 255, 88, 0)), count: 256 };
 
 /// Where the peers meet.
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Port and group")]
 pub struct GroupArgs {
     /// The group's IP address; on InfiniBand, 0.0.0.0 lets the SA choose one
-    #[arg(short = 'm', long, value_name = "ADDR", default_value = "239.255.77.77", value_parser = values::group)]
+    #[arg(short = 'm', long, value_name = "ADDR", default_value_t = DEFAULT_GROUP, value_parser = values::group)]
     pub group: IpAddr,
     /// The group's raw MGID, on InfiniBand
     #[arg(short = 'M', long, conflicts_with = "group", value_parser = values::mgid)]
@@ -39,6 +48,26 @@ pub struct GroupArgs {
 impl GroupArgs {
     pub fn name(&self) -> GroupName {
         self.mgid.map_or(GroupName::Address(self.group), GroupName::Mgid)
+    }
+}
+
+#[derive(Clone, Debug, Args)]
+#[command(next_help_heading = "Groups for the trials of settle")]
+pub struct TrialGroupArgs {
+    /// The first of them. `recv --keep`, or a `recv` with either flag, joins no others [default: 239.255.88.0]
+    #[arg(long, value_name = "ADDR", value_parser = values::group)]
+    first_group: Option<IpAddr>,
+    /// How many there are [default: 256]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
+    group_count: Option<u32>,
+}
+
+impl TrialGroupArgs {
+    /// `None` when neither flag was given.
+    pub fn range(&self) -> Option<GroupRange> {
+        let GroupRange { first, count } = DEFAULT_TRIAL_GROUPS;
+        let range = GroupRange { first: self.first_group.unwrap_or(first), count: self.group_count.unwrap_or(count) };
+        (self.first_group.is_some() || self.group_count.is_some()).then_some(range)
     }
 }
 
@@ -104,7 +133,15 @@ pub struct OutputArgs {
 
 impl OutputArgs {
     pub fn open(&self) -> anyhow::Result<Output> {
-        Output::open(self.json, self.output.as_deref(), self.label.iter().cloned().collect())
+        self.open_with(Earlier::Replace)
+    }
+
+    pub fn open_with(&self, earlier: Earlier) -> anyhow::Result<Output> {
+        Output::open(
+            self.json,
+            self.output.as_deref().map(|path| (path, earlier)),
+            self.label.iter().cloned().collect(),
+        )
     }
 }
 
@@ -133,6 +170,7 @@ pub fn setup(
         groups: groups.with_context(|| {
             format!("there are no {} consecutive groups from {}; choose another with -m", spread.groups, group.name())
         })?,
+        is_named: group.name() != GroupName::Address(DEFAULT_GROUP),
         qps: spread.qps,
         session: group.session.clone(),
         cpus: spread.cpus.clone().map_or(Vec::new(), |cpus| cpus.0),

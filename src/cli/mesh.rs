@@ -85,7 +85,8 @@ impl MeshArgs {
             let offset = Session::named(&session).hash() % (JOB_GROUPS.1 + 1 - u32::from(self.spread.groups));
             group.group = Ipv4Addr::from_bits(JOB_GROUPS.0.to_bits() + offset).into();
         }
-        let setup = common::setup(&group, &self.spread, &self.fabric, self.blast.interval)?;
+        let mut setup = common::setup(&group, &self.spread, &self.fabric, self.blast.interval)?;
+        setup.is_named &= !self.group.name().is_wildcard();
         let mut output = if rank == 0 { self.output } else { OutputArgs::default() }.open()?;
         output.quiet_rank = Some(options.rank).filter(|&rank| rank > 0);
         measure::mesh(setup, &options, &output)

@@ -70,7 +70,7 @@ pub struct PathArgs {
     /// The traffic class of probes and data. On RoCE v2 it is the IP type-of-service byte: DSCP times 4, plus ECN
     #[arg(long, value_name = "BYTE", value_parser = values::byte, help_heading = "Port and group")]
     tos: Option<u8>,
-    /// Send although another program is heard in the group
+    /// Send to a group that is well known or that another program uses, and do not listen to it first
     #[arg(long, help_heading = "Port and group")]
     share_group: bool,
     /// Count peers that share a port, although that proves nothing about the fabric

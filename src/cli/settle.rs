@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use clap::{Args, value_parser};
 
 use super::{
-    common::{self, FabricArgs, GroupArgs, OutputArgs, SpreadArgs},
+    common::{self, DEFAULT_TRIAL_GROUPS, FabricArgs, GroupArgs, OutputArgs, SpreadArgs, TrialGroupArgs},
     keys::KeyArgs,
     run::{PathArgs, PeerArgs},
     values,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     commands::measure,
     fabric::congestion::Scope,
-    model::{Gates, GroupName, JoinOrder},
+    model::{Gates, GroupRange, JoinOrder},
     protocol::{MAX_GROUPS, leader::trials::TrialPlan},
     report::micros,
     session::settle::Options,
@@ -40,12 +40,6 @@ pub struct SettleArgs {
     /// How long a trial waits for its first delivery
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::time)]
     pub trial_timeout: Duration,
-    /// The first group of the range that trials use
-    #[arg(long, value_name = "ADDR", default_value = "239.255.88.0", value_parser = values::group)]
-    pub first_group: std::net::IpAddr,
-    /// How many groups the range has
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = value_parser!(u32).range(1..=65_536))]
-    pub group_count: u32,
     /// Join this many consecutive groups of the range in each trial
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=MAX_GROUPS.into()))]
     pub groups: u16,
@@ -58,6 +52,8 @@ pub struct SettleArgs {
     /// Fail if a first delivery takes longer
     #[arg(long, value_name = "TIME", value_parser = values::time)]
     pub max_ready: Option<Duration>,
+    #[command(flatten)]
+    pub range: TrialGroupArgs,
     #[command(flatten)]
     pub group: GroupArgs,
     #[command(flatten)]
@@ -74,10 +70,10 @@ impl SettleArgs {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let fabric = FabricArgs { snapshot: Scope::None, keys: self.keys, ..FabricArgs::default() };
         let setup = common::setup(&self.group, &SpreadArgs::default(), &fabric, None)?;
-        let (first, count, meeting) = (GroupName::Address(self.first_group), self.group_count, setup.groups[0]);
-        let range: Option<Vec<_>> =
-            (0..count).map(|step| first.offset(step).filter(|_| !first.is_wildcard())).collect();
-        let range = range.with_context(|| format!("there are no {count} consecutive groups from {first}"))?;
+        let (chosen, meeting) = (self.range.range().unwrap_or(DEFAULT_TRIAL_GROUPS), setup.groups[0]);
+        let GroupRange { first, count } = chosen;
+        let range = chosen.names().with_context(|| format!("there are no {count} consecutive groups from {first}"))?;
+        let is_named = !range.iter().all(|&group| DEFAULT_TRIAL_GROUPS.covers(group, 1));
         ensure!(
             !range.contains(&meeting),
             "the trials' range holds {meeting}, where the peers meet; move it with --first-group"
@@ -86,8 +82,12 @@ impl SettleArgs {
         let gates = Gates { max_ready_us: self.max_ready.map(micros), ..Gates::default() };
         let mut run = self.peers.options(&self.path, gates)?;
         run.parameters.send_only = self.send_only;
-        let Self { trials, order, groups, gap, trial_timeout: timeout, .. } = self;
-        let plan = TrialPlan { trials, order, groups, gap, timeout };
-        measure::settle(setup, &Options { plan, range, watch_switches: !self.no_switches, run }, &self.output.open()?)
+        let Self { trials, order, groups, gap, trial_timeout: timeout, max_ready, .. } = self;
+        let plan = TrialPlan { trials, order, groups, gap, timeout, max_ready };
+        measure::settle(
+            setup,
+            &Options { plan, range, is_named, watch_switches: !self.no_switches, run },
+            &self.output.open()?,
+        )
     }
 }

@@ -8,6 +8,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, anyhow, bail};
 
+use crate::commands::destinations::tell;
 use crate::{
     diagnosis::sa::SaError,
     fabric::congestion::query::{Access, CcNode, Dump, QueryError, Target},
@@ -43,7 +44,7 @@ pub fn run(query: Query, typed_target: &str) -> anyhow::Result<()> {
     let mut node =
         CcNode::find(client, query.target, query.access).with_context(|| format!("cannot resolve {typed_target}"))?;
     if query.verbose {
-        eprintln!("target: LID {}", node.lid());
+        tell(format!("target: LID {}", node.lid()));
     }
     let answers = match query.attribute {
         Some(attribute) => vec![(attribute, node.dump(attribute, port))],
@@ -97,7 +98,7 @@ fn connect(query: &Query) -> anyhow::Result<Client> {
         format!("{device} has no InfiniBand port{port}; `mcast-probe doctor` lists the ports")
     })?;
     if query.verbose {
-        eprintln!("local port: {}:{}, LID {}", printable(&state.device), state.number, state.lid);
+        tell(format!("local port: {}:{}, LID {}", printable(&state.device), state.number, state.lid));
     }
     let port = UmadPort::open(&state.device, state.number).map_err(|error| {
         let reason = format!("cannot open the umad device of {}:{}: {error}", state.device, state.number);

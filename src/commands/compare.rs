@@ -6,7 +6,7 @@ use super::destinations::{Destinations, print};
 use crate::analysis::{
     comparison::{self, Comparison, Conclusion, Rules},
     read,
-    runs::Runs,
+    runs::{self, Runs},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -29,11 +29,12 @@ pub fn run(
     let (before, after) = (read::find(slice::from_ref(baseline))?, read::find(slice::from_ref(current))?);
     let destinations = Destinations::prepare(outputs, &[&before[..], &after].concat())?;
     let (baseline, current) = thread::scope(|scope| {
-        let baseline = scope.spawn(|| Runs::read(&before));
-        let current = Runs::read(&after);
+        let baseline = scope.spawn(|| runs::read(&before));
+        let current = runs::read(&after);
         (baseline.join().unwrap_or_else(|cause| panic::resume_unwind(cause)), current)
     });
-    let comparison = comparison::compare(&baseline?, &current?, rules)?;
+    let [baseline, current] = Runs::of_both(baseline?, current?);
+    let comparison = comparison::compare(&baseline, &current, rules)?;
     destinations.write(|format| render(format, &comparison))?;
     print(&render(printed, &comparison))?;
     Ok(ExitCode::from(match comparison.verdict {

@@ -1,6 +1,7 @@
 //! Where `report` and `compare` write, and in which formats.
 
 use std::{
+    fmt::Display,
     fs,
     io::{self, Write},
     path::PathBuf,
@@ -8,7 +9,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 
-use super::report_file::ReportFile;
+use super::report_file::{Earlier, ReportFile};
 use crate::analysis::read;
 
 pub struct Destinations<Format>(Vec<(Format, ReportFile)>);
@@ -22,13 +23,15 @@ impl<Format: Copy> Destinations<Format> {
                     && inputs.iter().any(|input| fs::canonicalize(input).is_ok_and(|input| input == target))
             });
             ensure!(!is_input, "{} is among the files to read, so it is not overwritten", read::name(path));
-            Ok((*format, ReportFile::prepare(path)?))
+            Ok((*format, ReportFile::prepare(path, Earlier::Replace)?))
         };
         outputs.iter().map(prepare).collect::<anyhow::Result<_>>().map(Self)
     }
 
     pub fn write(self, render: impl Fn(Format) -> String) -> anyhow::Result<()> {
-        self.0.into_iter().try_for_each(|(format, mut file)| file.write(&render(format)))
+        self.0
+            .into_iter()
+            .try_for_each(|(format, mut file)| file.write(&render(format)).and_then(|()| file.finish().map(drop)))
     }
 }
 
@@ -39,4 +42,9 @@ pub fn print(text: &str) -> anyhow::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }
+}
+
+/// A line on standard error. If that is closed, there is nowhere to say so.
+pub fn tell(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{line}");
 }

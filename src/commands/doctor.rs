@@ -15,13 +15,14 @@ use crate::{
 
 /// `also` is a group to join and leave, besides the trial in the one that `setup` has.
 pub fn run(setup: &Setup, also: Option<GroupName>, output: &Output) -> anyhow::Result<ExitCode> {
-    session::block_on(async {
+    let status = session::block_on(async {
         let mut interrupt = super::signals::listen()?;
         let mut checkup = doctor::examine(setup, also, &mut interrupt).await;
         checkup.labels = output.labels.clone();
         output.publish(&checkup, checkup.verdict, || summarise(&checkup))?;
-        Ok(output.exit_status(&interrupt, false).into())
-    })?
+        Ok(output.exit_status(&interrupt, false))
+    })?;
+    output.finish(status)
 }
 
 fn summarise(checkup: &Checkup) -> String {

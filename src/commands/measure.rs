@@ -26,7 +26,7 @@ fn with_process(
     until_stopped: bool,
     work: impl AsyncFnOnce(&mut Process) -> anyhow::Result<Option<u8>>,
 ) -> anyhow::Result<ExitCode> {
-    session::block_on(async {
+    let status = session::block_on(async {
         let interrupt = signals::listen()?;
         let status = match Process::open(setup, interrupt.clone(), output).await {
             Ok(mut process) => work(&mut process).await?,
@@ -35,8 +35,9 @@ fn with_process(
                 None
             }
         };
-        Ok(status.unwrap_or(output.exit_status(&interrupt, until_stopped)).into())
-    })?
+        Ok(status.unwrap_or(output.exit_status(&interrupt, until_stopped)))
+    })?;
+    output.finish(status)
 }
 
 pub fn recv(setup: Setup, options: session::recv::Options, output: &Output) -> anyhow::Result<ExitCode> {

@@ -2,11 +2,12 @@
 
 pub mod cc;
 pub mod compare;
-mod destinations;
+pub mod destinations;
 pub mod doctor;
 pub mod mckey;
 pub mod measure;
 pub mod output;
 pub mod report;
-mod report_file;
+pub mod report_file;
 mod signals;
+mod spool;

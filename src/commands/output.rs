@@ -3,8 +3,9 @@
 use std::{
     cell::{Cell, RefCell},
     collections::BTreeMap,
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     path::Path,
+    process::ExitCode,
     time::Duration,
 };
 
@@ -12,17 +13,22 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::report_file::ReportFile;
+use super::{
+    report_file::{Earlier, ReportFile},
+    signals,
+    spool::Spool,
+};
 use crate::{
     datapath::now,
     model::printable,
-    report::{Interval, Report, Verdict},
+    report::{Interval, Report, Verdict, units::plural},
     session::{Observer, interrupt::Interrupt},
 };
 
 /// A run that is over by then shows no progress at all.
 const FIRST_PROGRESS: Duration = Duration::from_millis(500);
 const PROGRESS_GAP: Duration = Duration::from_millis(150);
+const CANNOT_PRINT: &str = "cannot write to standard output";
 
 pub struct Output {
     json: bool,
@@ -30,6 +36,10 @@ pub struct Output {
     /// A rank other than 0 prints only its own errors, on standard error.
     pub quiet_rank: Option<u16>,
     file: RefCell<Option<ReportFile>>,
+    stdout: Spool,
+    stderr: Spool,
+    /// Reports that only the file got, because nobody read standard output.
+    unprinted: Cell<u64>,
     /// `None` unless standard error is a terminal.
     spinner: Option<ProgressBar>,
     progress_at: Cell<Duration>,
@@ -37,20 +47,23 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn open(json: bool, file: Option<&Path>, labels: BTreeMap<String, String>) -> anyhow::Result<Self> {
+    pub fn open(json: bool, file: Option<(&Path, Earlier)>, labels: BTreeMap<String, String>) -> anyhow::Result<Self> {
         let style = || ProgressStyle::with_template("{spinner} {wide_msg}").expect("the template is valid");
         Ok(Self {
             json,
             labels,
             quiet_rank: None,
-            file: RefCell::new(file.map(ReportFile::prepare).transpose()?),
+            file: RefCell::new(file.map(|(path, earlier)| ReportFile::prepare(path, earlier)).transpose()?),
+            stdout: Spool::new(io::stdout())?,
+            stderr: Spool::new(io::stderr())?,
+            unprinted: Cell::new(0),
             spinner: io::stderr().is_terminal().then(|| ProgressBar::new_spinner().with_style(style())),
             progress_at: Cell::new(now() + FIRST_PROGRESS),
             worst: Cell::new(Verdict::Pass),
         })
     }
 
-    /// Saves and prints one report. If either fails, the other is still done.
+    /// Saves and prints one report. While there is a file, a failure to print waits for [`Self::finish`].
     pub fn publish(
         &self,
         report: &impl Serialize,
@@ -60,8 +73,12 @@ impl Output {
         self.record(verdict);
         let mut file = self.file.borrow_mut();
         let line = if self.json || file.is_some() { serde_json::to_string(report)? + "\n" } else { String::new() };
-        let saved = file.as_mut().map_or(Ok(()), |file| file.write(&line));
-        saved.and(self.print(&if self.json { line } else { summarise() }))
+        let saved = file.as_mut().map(|file| file.write(&line));
+        let text = if self.json { line } else { summarise() };
+        self.clear_progress();
+        let Some(saved) = saved else { return self.stdout.write(text).context(CANNOT_PRINT) };
+        self.unprinted.set(self.unprinted.get() + u64::from(!self.stdout.offer(text)));
+        saved
     }
 
     pub fn publish_run(&self, report: Report, summarise: impl FnOnce(&Report) -> String) -> anyhow::Result<()> {
@@ -94,10 +111,24 @@ impl Output {
         }
     }
 
-    fn print(&self, text: &str) -> anyhow::Result<()> {
-        self.clear_progress();
-        let mut out = io::stdout().lock();
-        out.write_all(text.as_bytes()).and_then(|()| out.flush()).context("cannot write to standard output")
+    /// Waits for the readers of pipes, as any program does, but not once a signal has come.
+    pub fn finish(&self, status: anyhow::Result<u8>) -> anyhow::Result<ExitCode> {
+        let file = self.file.borrow();
+        if let unprinted @ 1.. = self.unprinted.get() {
+            self.note(&format!(
+                "standard output was not read, so {} went to --output only",
+                plural(unprinted, "report")
+            ));
+        }
+        let saved = file.as_ref().map_or(Ok(true), ReportFile::finish);
+        let printed = match self.stdout.finish() {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe && file.is_some() => Ok(true),
+            printed => printed.context(CANNOT_PRINT),
+        };
+        // After a hang-up there is nowhere to write.
+        let _ = self.stderr.finish();
+        let (status, is_whole) = (status?, saved? & printed?);
+        Ok(signals::latest().filter(|_| !is_whole).map_or(status, |signal| 128 + signal).into())
     }
 
     fn clear_progress(&self) {
@@ -110,8 +141,7 @@ impl Output {
 impl Observer for Output {
     fn note(&self, text: &str) {
         self.clear_progress();
-        // After a hang-up there is nowhere to write, and the report must still be saved.
-        let _ = writeln!(io::stderr(), "mcast-probe: {}", printable(text));
+        self.stderr.offer(format!("mcast-probe: {}\n", printable(text)));
     }
 
     fn progress(&self, describe: &dyn Fn() -> String) {
@@ -126,7 +156,7 @@ impl Observer for Output {
 
     fn interval(&self, interval: &Interval) {
         let line = if self.json { serde_json::to_string(interval).unwrap_or_default() } else { interval.to_string() };
-        // A closed output shows again, as an error, when the report is printed.
-        let _ = self.print(&(line + "\n"));
+        self.clear_progress();
+        self.stdout.offer(line + "\n");
     }
 }

@@ -244,6 +244,10 @@ impl Blast {
     #[inline]
     fn claim(&mut self, qp: &mut DataQp, around: Surroundings, wanted: usize) -> rdma::Result<usize> {
         let Some(credits) = around.credits else { return Ok(wanted) };
+        if credits.window.lock().claim_at_once(wanted as u64) {
+            self.claimed += wanted as u64;
+            return Ok(wanted);
+        }
         let mut waiting_since = None;
         while !around.gauge.stop.load(Relaxed) {
             let time = now();

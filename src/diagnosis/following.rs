@@ -3,7 +3,7 @@
 use super::{
     Draft, Required,
     accounts::{self, HostDetails, Origin},
-    assess, gates, pace, peers, settle,
+    assess, gates, pace, peers, settle, sharing,
 };
 use crate::{
     model::Standing,
@@ -37,7 +37,7 @@ pub fn record(draft: &mut Draft, served: Served, own_stop: bool, required: Requi
     let received = Delivery::sum(&draft.report.deliveries, |delivery| delivery.received);
     draft.findings.extend(match end.map(|end| end.ending) {
         Some(Ending::NotReady) => Some(peers::sender_not_ready(sender)),
-        Some(Ending::GroupInUse) => Some(peers::sender_found_group_in_use(sender)),
+        Some(Ending::GroupInUse) => Some(sharing::sender_found_group_in_use(sender)),
         Some(Ending::Interrupted) => Some(peers::sender_interrupted(sender)),
         Some(Ending::Failed) => Some(peers::sender_failed(sender)),
         _ if totals.is_some() || own_stop => None,

@@ -27,7 +27,7 @@ pub struct JoinRequest {
 
 impl JoinRequest {
     /// The MGID that the kernel asks for (`cma_set_mgid`), in the usual link-local scope. `None` lets the SA choose.
-    fn mgid(&self, pkey: PKey) -> Option<Gid> {
+    pub fn mgid(&self, pkey: PKey) -> Option<Gid> {
         let udp = self.port_space == PortSpace::Udp;
         let mgid = match self.group {
             GroupName::Mgid(mgid) => mgid,

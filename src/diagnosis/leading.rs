@@ -3,7 +3,7 @@
 use super::{
     Draft, Finding, Required,
     accounts::{self, BlastRecord, HostDetails, Origin},
-    assess, matrices, mesh, pace, peers, settle,
+    assess, matrices, mesh, pace, peers, settle, sharing,
 };
 use crate::{
     model::{LimitedBy, Standing},
@@ -66,7 +66,8 @@ fn explain(draft: &Draft, leader: &Leader, trouble: &Trouble, sa: SaStatus) -> O
             let sa = if sa == SaStatus::Confirmed { SaStatus::Unavailable } else { sa };
             Required { sa: true, ..Required::default() }.check_sa(sa).err()?
         }
-        Trouble::GroupInUse { receiver, packets } => peers::group_in_use(receiver, *packets),
+        Trouble::GroupInUse { receiver, packets } => sharing::group_in_use(receiver, *packets),
+        Trouble::OtherMembers(members) => sharing::other_members(members),
         Trouble::TooFewGroups { receiver, groups } => peers::too_few_groups(receiver, *groups, parameters.groups),
         Trouble::RankClaimedTwice(rank) => mesh::rank_conflict(*rank),
         Trouble::OtherFlags { rank, port } => mesh::ranks_disagree(*rank, port),

@@ -87,6 +87,8 @@ pub fn record(draft: &mut Draft, leader: &Leader, turns: &Turns) {
             faulty.extend((!pair.iter().all(admits) && !is_explained).then_some((matrices.senders[row], rank as u32)));
         }
         let column = column.concat();
+        let bracket = |row: &Delivery| Some(row.join_to_ready_us?.saturating_sub(row.join_to_ready_min_us?));
+        matrices.probe_gap_us = column.iter().filter_map(bracket).fold(matrices.probe_gap_us, u64::max);
         keep_if_telling(&mut judged, assess::receiver(&draft.report, &column));
         let room = DETAILED_PAIRS - draft.report.deliveries.len();
         let wanted = |delivery: &Delivery| !matrices.deliveries_truncated || !admits(delivery);

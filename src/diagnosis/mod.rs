@@ -25,6 +25,7 @@ pub mod rate;
 mod required;
 pub mod sa;
 pub mod settle;
+pub mod sharing;
 pub mod tree;
 mod verdict;
 

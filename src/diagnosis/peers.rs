@@ -57,12 +57,6 @@ pub fn proof_not_confirmed(unconfirmed: &[&Port], size_bytes: u32) -> Finding {
     Code::ProofNotConfirmed.finding(format!("{} answered, but never confirmed {probe}", names(unconfirmed)), advice)
 }
 
-pub fn group_in_use(receiver: &Port, packets: u64) -> Finding {
-    let message = format!("{receiver} is hearing another program in this group ({})", plural(packets, "packet"));
-    let advice = "It may be someone's live feed. Choose another group with -m, or blast regardless with --share-group.";
-    Code::GroupInUse.finding(message, advice)
-}
-
 pub fn too_few_groups(receiver: &Port, joined: u16, used: u16) -> Finding {
     let message = format!("{receiver} has joined {}, and this run uses {used}", plural(joined.into(), "group"));
     Code::TooFewGroups.finding(message, "Give recv the same --groups.")
@@ -133,9 +127,10 @@ pub fn sender_not_ready(sender: &Port) -> Finding {
     Code::SenderNotReady.finding(format!("{sender} gave up waiting for the receivers that it wants"), ASK_SENDER)
 }
 
-pub fn sender_found_group_in_use(sender: &Port) -> Finding {
-    let advice = "Choose another group with -m, or give the sender --share-group.";
-    Code::GroupInUse.finding(format!("{sender} stopped, because another program is using the group"), advice)
+pub fn not_wanted_by(sender: &Port) -> Finding {
+    let message = format!("{sender} made a run whose --expect names only other hosts");
+    Code::UnexpectedReceiver
+        .finding(message, "If it was meant for this receiver, name it by its host name or RDMA address.")
 }
 
 pub fn sender_interrupted(sender: &Port) -> Finding {

@@ -2,8 +2,9 @@
 
 use super::{Code, Finding};
 use crate::{
+    measure::rate_search::FEWEST_MESSAGES,
     model::SHORTFALL,
-    report::{RateSearch, Report},
+    report::{RateSearch, RateStep, Report, units::plural},
 };
 
 /// Whether a lower rate might cure every error. It cures only loss.
@@ -11,9 +12,22 @@ pub fn lower_may_pass(findings: &[Finding]) -> bool {
     findings.iter().all(|finding| !finding.is_error() || finding.code == Code::MessagesLost)
 }
 
-pub fn none_passes() -> Finding {
-    let advice = "The loss does not depend on the rate. Look for a bad link, or allow some with --max-loss.";
-    Code::NoRatePasses.finding("no rate stayed within --max-loss", advice)
+pub fn none_passes(steps: &[RateStep]) -> Finding {
+    let message = match steps.iter().any(|step| step.passed) {
+        true => "no rate stayed within --max-loss on enough messages to show that it loses less than the higher ones",
+        false => "no rate stayed within --max-loss",
+    };
+    Code::NoRatePasses
+        .finding(message, "The loss does not depend on the rate. Look for a bad link, or allow some with --max-loss.")
+}
+
+pub fn too_few_messages(report: &Report, per_s: f64) -> Finding {
+    let message = format!(
+        "{} passed, but is too slow to confirm on {}",
+        report.paced_rate(per_s),
+        plural(FEWEST_MESSAGES, "message")
+    );
+    Code::TooFewMessages.finding(message, "Raise --duration: a confirmation may last 15 times as long.")
 }
 
 /// For a search in which no step failed.

@@ -52,11 +52,6 @@ pub fn switches_not_watched() -> Finding {
     Code::SwitchesNotWatched.finding("--no-switches was given, so that phase is absent", "Nothing.")
 }
 
-pub fn no_fresh_group() -> Finding {
-    let message = "every group of the trials' range already exists on this subnet";
-    Code::GroupInUse.finding(message, "Choose another range with --first-group.")
-}
-
 /// A receiver's reason for `receiver_refused`.
 pub fn own_group() -> Finding {
     Code::GroupInUse.finding("it is one of that receiver's own groups", "Choose another.")
@@ -64,7 +59,7 @@ pub fn own_group() -> Finding {
 
 pub fn receiver_refused(receiver: &Port, reason: &str) -> Finding {
     let message = format!("{receiver} could not join a trial's group: {reason}");
-    Code::JoinRefused.finding(message, "Run `mcast-probe doctor` on that host.")
+    Code::JoinRefused.finding(message, "Check that receiver's flags, and run `mcast-probe doctor` on its host.")
 }
 
 pub fn receiver_gone(receiver: &Port) -> Finding {

@@ -77,13 +77,25 @@ impl GroupName {
         }
     }
 
-    /// The MGID that an IPv4 group gets on the InfiniBand interface where another IPv4 group got `other`: they differ
-    /// only in the low 28 bits (Linux, `ip_ib_mc_map`).
-    pub fn mgid_beside(self, other: Gid) -> Option<Gid> {
-        const ADDRESS_BITS: u128 = (1 << 28) - 1;
-        let Self::Address(IpAddr::V4(address)) = self else { return None };
-        let bits = other.0.to_bits() & !ADDRESS_BITS | u128::from(address.to_bits()) & ADDRESS_BITS;
-        (other.octets()[2] == 0x40).then(|| Gid(Ipv6Addr::from_bits(bits)))
+    /// Whether hosts' own network stacks use it, so that a packet to it reaches programs that never asked for a test.
+    pub fn is_well_known(self) -> bool {
+        // RFC 5771's two control blocks, and the relative addresses of RFC 2365, such as SSDP's.
+        let is_reserved = |address: Ipv4Addr| matches!(address.octets(), [224, 0, 0 | 1, _] | [239, 255, 255, _]);
+        // RFC 4291: permanent groups such as all-nodes, and solicited-node.
+        let is_permanent = |group_id: u128| group_id < 1 << 17 || group_id >> 24 == 0x1ff;
+        let bits = match self {
+            Self::Address(IpAddr::V4(address)) => return is_reserved(address),
+            Self::Address(IpAddr::V6(address)) | Self::Mgid(Gid(address)) => address.to_bits(),
+        };
+        // RFC 4391 maps IP groups, and IPoIB's broadcast, to these signatures.
+        let low_80 = bits & ((1 << 80) - 1);
+        match (bits >> 96) as u16 {
+            0x401b | 0x4001 => {
+                low_80 >> 32 == 0 && is_reserved(Ipv4Addr::from_bits(bits as u32 & 0x0fff_ffff | 0xe000_0000))
+            }
+            0x601b | 0x6001 => is_permanent(low_80),
+            _ => bits >> 116 == 0xff0 && is_permanent(bits & ((1 << 112) - 1)),
+        }
     }
 
     /// The group `steps` further on, if that is still a multicast group.
@@ -100,6 +112,36 @@ impl GroupName {
             Self::Address(IpAddr::V6(address)) => further(address).map(|address| Self::Address(address.into())),
             Self::Mgid(mgid) => further(mgid.0).map(|address| Self::Mgid(Gid(address))),
         }
+    }
+}
+
+/// Consecutive groups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupRange {
+    pub first: IpAddr,
+    pub count: u32,
+}
+
+impl GroupRange {
+    /// `None` when they run past the last multicast address.
+    pub fn names(self) -> Option<Vec<GroupName>> {
+        let first = Some(GroupName::Address(self.first)).filter(|first| !first.is_wildcard())?;
+        (0..self.count).map(|step| first.offset(step)).collect()
+    }
+
+    pub fn covers(self, first: GroupName, count: u16) -> bool {
+        let steps = match (first.address(), self.first) {
+            (Some(IpAddr::V4(first)), IpAddr::V4(own)) => first.to_bits().checked_sub(own.to_bits()).map(u128::from),
+            (Some(IpAddr::V6(first)), IpAddr::V6(own)) => first.to_bits().checked_sub(own.to_bits()),
+            _ => None,
+        };
+        steps.is_some_and(|steps| steps.saturating_add(count.into()) <= self.count.into())
+    }
+}
+
+impl fmt::Display for GroupRange {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} groups from {}", self.count, self.first)
     }
 }
 
@@ -130,4 +172,25 @@ pub struct Listing {
     pub settled: bool,
     /// It does not list a port, cannot be asked, or does not exist.
     pub failed: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_of_the_hosts_own_stacks_are_well_known() {
+        let by_address = |text: &str| GroupName::Address(text.parse().unwrap()).is_well_known();
+        let by_mgid = |text: &str| GroupName::Mgid(Gid(text.parse().unwrap())).is_well_known();
+        assert!(
+            ["224.0.0.1", "224.0.1.129", "239.255.255.250", "ff02::1", "ff05::1:3", "ff02::1:ff12:3456"]
+                .map(by_address)
+                == [true; 6]
+        );
+        assert!(["239.255.77.77", "224.0.2.1", "239.0.0.1", "ff15::1", "0.0.0.0", "::"].map(by_address) == [false; 6]);
+        assert!(
+            ["ff12:401b:8001::ffff:ffff", "ff12:401b:ffff::1", "ff12:601b:ffff::1:ff00:7"].map(by_mgid) == [true; 3]
+        );
+        assert!(["ff12:4001:ffff::fff:4d4d", "ff12:a01b:fe80::1", "ff12:1234::1"].map(by_mgid) == [false; 3]);
+    }
 }

@@ -12,7 +12,7 @@ mod port;
 mod status;
 mod text;
 
-pub use group::{Group, GroupName, GroupRecord, Listing, PortSpace};
+pub use group::{Group, GroupName, GroupRange, GroupRecord, Listing, PortSpace};
 pub use ids::{Gid, Guid, Lid, PKey, QKey, Qpn, SecretKey};
 pub use pace::{LimitedBy, Pace, Pauses, SHORTFALL};
 pub use parameters::{Gates, Incident, IncidentKind, JoinOrder, LossLimit, Parameters, Ready, Standing};

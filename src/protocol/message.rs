@@ -163,6 +163,7 @@ pub struct Status {
     /// The serial of the latest stage that is done.
     pub done: u32,
     pub foreign: Foreign,
+    pub queue_depth: u32,
     /// Set in a heartbeat. Only those are answered, which halves what a stage costs.
     pub progress: Option<Progress>,
     pub blast: BlastState,
@@ -176,6 +177,13 @@ pub struct Foreign {
     pub packets: u64,
     /// They have kept coming for a while, as a live feed's do.
     pub steady: bool,
+}
+
+impl Foreign {
+    /// Whether a run must not begin. One stray packet is no feed.
+    pub fn forbids_start(self) -> bool {
+        self.packets > 1
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -194,7 +202,6 @@ pub struct Identity {
     pub mtu_bytes: u16,
     pub qps: u16,
     pub groups: u16,
-    pub queue_depth: u32,
     pub place: Option<MeshPlace>,
 }
 

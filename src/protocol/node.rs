@@ -11,9 +11,9 @@ use fastrand::Rng;
 use super::{
     action::{Action, Outbox},
     credit::SharedWindow,
-    follower::Follower,
+    follower::{Exit, Follower},
     leader::{Leader, trials::Trials},
-    message::{BlastState, Credit, Message, Terms, Totals, Work},
+    message::{BlastState, Credit, Foreign, Message, Terms, Totals, Work},
     source::Source,
     wire::{Control, RunId},
 };
@@ -54,15 +54,42 @@ impl Node {
             let source = self.source.as_ref().filter(|source| source.run.nonce == credit.source);
             return source.into_iter().for_each(|source| source.window.lock().take(credit));
         }
+        let mut peer_age = if let Message::Probe(probe) = control.message { Some(probe.age) } else { None };
         if let Some(leader) = &mut self.leader {
+            let known = leader.roster.members().len();
             leader.hear(now, from, control.run, &control.message, &mut self.out);
+            // Others are often started together with a new follower.
+            peer_age = peer_age.or((leader.roster.members().len() > known).then_some(Duration::ZERO));
+        }
+        if let Some((source, age)) = self.source.as_mut().zip(peer_age) {
+            source.prober.peer_joined(now, now.saturating_sub(age));
         }
         if let Some(follower) = &mut self.follower {
             follower.hear(now, lane, from, control.run, control.message, &mut self.out);
         }
     }
 
+    /// Whether this process sends probes, and must stop if another program is in the group.
+    pub fn must_keep_watch(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.probing && !source.shares_group)
+    }
+
+    /// What this very process has heard of other programs. A follower's tallies are looked at without this call.
+    pub fn hear_others(&mut self, now: Duration, foreign: Foreign) {
+        match (&mut self.leader, &mut self.follower) {
+            _ if !foreign.forbids_start() => {}
+            (Some(leader), _) => leader.hear_feed(now, foreign.packets),
+            (None, Some(follower)) if follower.exit.is_none() => {
+                follower.leave(now, Exit::GroupInUse(foreign.packets), &mut self.out)
+            }
+            (None, _) => {}
+        }
+    }
+
     pub fn tick(&mut self, now: Duration) {
+        if let Some(follower) = self.follower.as_ref().filter(|_| self.must_keep_watch()) {
+            self.hear_others(now, follower.foreign(now));
+        }
         loop {
             if let Some(leader) = &mut self.leader {
                 leader.tick(now, self.listing, &mut self.out);
@@ -144,7 +171,7 @@ impl Node {
     pub fn stop(&mut self, now: Duration) {
         match (&mut self.leader, &mut self.follower) {
             (Some(leader), _) => leader.stop(now),
-            (None, Some(follower)) => follower.leave(now, &mut self.out),
+            (None, Some(follower)) => follower.leave(now, Exit::Finished, &mut self.out),
             (None, None) => {}
         }
     }

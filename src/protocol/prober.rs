@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 const FIRST_GAP: Duration = Duration::from_micros(100);
-const LONGEST_GAP: Duration = Duration::from_millis(1);
+/// Gaps grow by 2% of the wait up to this, and then by 1%.
+const USUAL_GAP: Duration = Duration::from_millis(1);
+/// However long the wait. Followers take a longer silence for the end of a run.
+const LONGEST_GAP: Duration = Duration::from_secs(3);
 /// Keeps a run with many streams from flooding the fabric with probes.
 const SHORTEST_STEP: Duration = Duration::from_micros(20);
 /// Each source's share of the time between a mesh's probes, which holds every rank to 4,000 probes a second.
@@ -18,8 +21,9 @@ pub fn mesh_gap(sources: usize, streams: usize) -> Duration {
 pub struct Prober {
     pub at: Duration,
     fastest_at: Duration,
-    /// The least and the most time between two probes of one stream.
+    /// The least and the usual time between two probes of one stream.
     gaps: (Duration, Duration),
+    longest_gap: Duration,
     next_stream: usize,
     ages: Vec<Duration>,
 }
@@ -27,12 +31,24 @@ pub struct Prober {
 impl Prober {
     /// Its gaps grow with the wait.
     pub fn new(now: Duration, streams: usize) -> Self {
-        let gaps = (FIRST_GAP, LONGEST_GAP);
-        Self { at: now, fastest_at: now, gaps, next_stream: 0, ages: vec![Duration::ZERO; streams] }
+        let gaps = (FIRST_GAP, USUAL_GAP);
+        Self {
+            at: now,
+            fastest_at: now,
+            gaps,
+            longest_gap: LONGEST_GAP,
+            next_stream: 0,
+            ages: vec![Duration::ZERO; streams],
+        }
     }
 
     pub fn in_mesh(now: Duration, sources: usize, streams: usize) -> Self {
         Self { gaps: (mesh_gap(sources, streams), mesh_gap(sources, streams)), ..Self::new(now, streams) }
+    }
+
+    /// Join-to-ready may be too long by one gap, which must not be what fails `--max-ready`.
+    pub fn for_gate(self, max_ready: Option<Duration>) -> Self {
+        Self { longest_gap: max_ready.map_or(LONGEST_GAP, |limit| LONGEST_GAP.min(limit / 20)), ..self }
     }
 
     /// Probes from `start` on, at the fastest pace.
@@ -40,9 +56,15 @@ impl Prober {
         (self.at, self.fastest_at) = (start, start);
     }
 
-    /// Keeps to the fastest pace, from which the gaps then grow afresh.
-    pub fn stay_fastest(&mut self, now: Duration) {
-        (self.at, self.fastest_at) = (self.at.min(now + self.gaps.0), now);
+    /// A peer joined then, so the gaps grow afresh from that time.
+    pub fn peer_joined(&mut self, now: Duration, joined_at: Duration) {
+        self.fastest_at = self.fastest_at.max(joined_at);
+        self.at = self.at.min(now + self.gap(now));
+    }
+
+    fn gap(&self, now: Duration) -> Duration {
+        let waited = now.saturating_sub(self.fastest_at);
+        (waited / 50).clamp(self.gaps.0, self.gaps.1).max((waited / 100).min(self.longest_gap))
     }
 
     /// The stream to probe now, with its age and its previous probe's.
@@ -52,9 +74,7 @@ impl Prober {
         }
         let stream = self.next_stream;
         self.next_stream = (stream + 1) % self.ages.len();
-        // The gap, which is the error of the result, stays at 2% of the wait between its bounds.
-        let gap = ((now - self.fastest_at) / 50).clamp(self.gaps.0, self.gaps.1);
-        self.at = now + (gap / self.ages.len() as u32).max(SHORTEST_STEP);
+        self.at = now + (self.gap(now) / self.ages.len() as u32).max(SHORTEST_STEP);
         let age = now.saturating_sub(joined_at(stream));
         Some((stream, age, std::mem::replace(&mut self.ages[stream], age)))
     }

@@ -28,12 +28,22 @@ pub(super) struct Briefing<'a> {
     pub leader: Option<(Peer, RunId, &'a Terms)>,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SourceRole {
+    pub qps: u16,
+    /// `None` for the only source of a run.
+    pub mesh_sources: Option<usize>,
+    pub max_ready: Option<Duration>,
+    pub shares_group: bool,
+}
+
 pub struct Source {
     pub(super) blast: BlastState,
     pub(super) window: SharedWindow,
     pub(super) run: RunId,
     pub(super) prober: Prober,
     pub(super) probing: bool,
+    pub(super) shares_group: bool,
     in_mesh: bool,
     /// When the join event of each stream's group came.
     joined_at: Vec<Duration>,
@@ -43,15 +53,17 @@ pub struct Source {
 }
 
 impl Source {
-    /// `joined_at` has a time for each group. `mesh_sources` is `None` for the only source of a run.
-    pub fn new(now: Duration, run: RunId, qps: u16, joined_at: &[Duration], mesh_sources: Option<usize>) -> Self {
+    /// `joined_at` has a time for each group.
+    pub fn new(now: Duration, run: RunId, joined_at: &[Duration], role: SourceRole) -> Self {
+        let SourceRole { qps, mesh_sources, max_ready, shares_group } = role;
         let joined_at: Vec<_> = joined_at.iter().flat_map(|&at| std::iter::repeat_n(at, qps.into())).collect();
         let prober = match mesh_sources {
             Some(sources) => Prober::in_mesh(now, sources, joined_at.len()),
             None => Prober::new(now, joined_at.len()),
         };
-        let (in_mesh, (blast, window, held_up)) = (mesh_sources.is_some(), Default::default());
-        Self { blast, window, run, prober, probing: true, in_mesh, joined_at, serial: 0, held_up }
+        let (prober, in_mesh, (blast, window, held_up)) =
+            (prober.for_gate(max_ready), mesh_sources.is_some(), Default::default());
+        Self { blast, window, run, prober, probing: true, shares_group, in_mesh, joined_at, serial: 0, held_up }
     }
 
     pub(super) fn deadline(&self) -> Duration {

@@ -23,7 +23,7 @@ pub struct Mesh {
     pub lost: Matrix,
     /// Also null where no probe got through.
     pub join_to_ready_us: Matrix,
-    /// The time between one sender's probes. Join-to-ready may be up to this much too long.
+    /// The longest time between one sender's probes. Join-to-ready may be up to this much too long.
     pub probe_gap_us: u64,
     /// Rounded to whole messages.
     pub messages_per_s: Matrix,

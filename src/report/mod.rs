@@ -189,6 +189,9 @@ pub struct Path {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RateSearch {
     pub max_per_s: f64,
+    /// How long each step but the confirmations lasted. Null in reports whose confirmation always lasted three.
+    #[serde(default)]
+    pub step_us: Option<u64>,
     /// Null when no rate passed.
     pub found_per_s: Option<f64>,
     pub steps: Vec<RateStep>,

@@ -196,7 +196,7 @@ fn deliveries(report: &Report) -> Option<String> {
         let standing = if standing == Standing::Gated { String::new() } else { format!(" ({})", spelling(&standing)) };
         [
             format!("{}{standing}", rows[0].receiver),
-            shown(Delivery::slowest_ready(rows), |ready| units::time(ready as f64)),
+            shown(Delivery::slowest_ready(rows), |ready| at_most(rows, ready).to_owned() + &units::time(ready as f64)),
             sum(|delivery| delivery.received),
             shown(Delivery::lost(rows), units::count),
             sum(|delivery| delivery.duplicated),
@@ -212,6 +212,12 @@ fn deliveries(report: &Report) -> Option<String> {
     let heading = ["Receiver", "ready in", "received", "lost", "dup", "reorder", "corrupt", "rate"];
     let table = Table::new(heading, rows.chain(missing)).text()?;
     Some(if hidden > 0 { format!("{table}\nand {hidden} more that did no worse") } else { table })
+}
+
+/// A receiver that joins long after its sender meets probes that are far apart.
+fn at_most(rows: &[Delivery], ready_us: u64) -> &'static str {
+    let least_us = rows.iter().filter_map(|row| row.join_to_ready_min_us).max().unwrap_or(0);
+    if ready_us > least_us.saturating_mul(2).saturating_add(1000) { "≤ " } else { "" }
 }
 
 fn latencies(report: &Report) -> Option<String> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{
     Result,
     endpoint::{Endpoint, Needs},
+    guard,
     process::Process,
     progress::LeaderProgress,
     sa_watch::SA_PATIENCE,
@@ -20,14 +21,14 @@ use crate::{
             unheard::{Unheard, trace_unheard},
         },
     },
-    model::{Gates, Lid, Parameters, Ready, Standing},
+    model::{Gates, Gid, Lid, Parameters, Ready, Standing},
     protocol::{
         SILENCE,
         action::Event,
         leader::{Leader, Phase, Plan, Schedule, Shortfall, roster::Wanted},
         message::{End, NextRun, SnapshotWish, Terms, Work},
         node::Node,
-        source::Source,
+        source::{Source, SourceRole},
         wire::RunId,
     },
     report::{Congestion, Path, Report},
@@ -82,6 +83,7 @@ impl Options {
         Needs {
             parameters: Some(self.parameters.clone()),
             block_loopback: self.block_loopback,
+            send_only: self.parameters.send_only,
             receivers: self.wanted.count(),
             peers: self.wanted.count(),
             sa_patience: if self.parameters.ready == Ready::Sa { self.timeout } else { SA_PATIENCE },
@@ -89,7 +91,28 @@ impl Options {
         }
     }
 
-    pub(super) fn leader(&self, process: &Process, run: RunId, joined_at: &[Duration], schedule: Schedule) -> Leader {
+    /// Once in a process, since receivers keep watch between its runs. Returns the members that the SA shows.
+    pub(super) async fn vet(&self, process: &mut Process<'_>) -> Result<Vec<Gid>> {
+        if self.share_group || std::mem::replace(&mut process.has_vetted, true) {
+            return Ok(Vec::new());
+        }
+        let others = self.wanted.count() - usize::from(matches!(self.wanted, Wanted::Ranks(_)));
+        process.interrupt.guard(guard::vet(&process.station, others)).await
+    }
+
+    pub(super) fn source(&self, run: RunId, joined_at: &[Duration], mesh_sources: Option<usize>) -> Source {
+        let (qps, max_ready) = (self.parameters.qps, self.gates.max_ready_us.map(Duration::from_micros));
+        Source::new(now(), run, joined_at, SourceRole { qps, mesh_sources, max_ready, shares_group: self.share_group })
+    }
+
+    pub(super) fn leader(
+        &self,
+        process: &Process,
+        run: RunId,
+        joined_at: &[Duration],
+        listed: Vec<Gid>,
+        schedule: Schedule,
+    ) -> Leader {
         let (station, setup) = (&process.station, &process.station.setup);
         let terms = Terms {
             leader: station.local.port.clone(),
@@ -114,6 +137,7 @@ impl Options {
             local_port_key: (!self.allow_local).then_some(station.port_key),
             shortfall: self.shortfall,
             share_group: self.share_group,
+            listed,
             sa_required: setup.required.sa,
             timeout: self.timeout,
             mtu_bytes: station.local.mtu_bytes as u16,
@@ -129,9 +153,10 @@ impl Options {
         schedule: impl FnOnce(RunId) -> Schedule,
     ) -> Result<Endpoint<'a, 'p>> {
         let run = RunId { session: process.station.session(), nonce: fastrand::u32(..) };
+        let listed = self.vet(process).await?;
         Endpoint::open(process, self.needs(), |process, joined_at, _| {
-            let source = Source::new(now(), run, self.parameters.qps, &joined_at, None);
-            let leader = self.leader(process, run, &joined_at, schedule(run));
+            let source = self.source(run, &joined_at, None);
+            let leader = self.leader(process, run, &joined_at, listed, schedule(run));
             Node::new(Some(leader), None, Some(source), fastrand::Rng::new())
         })
         .await
@@ -164,6 +189,7 @@ pub async fn measure<'a, 'p>(
                 draft.findings.extend(finding);
                 Ok(())
             }
+            Ok(Some(Event::SharedMembership)) => endpoint.hold_full_membership().await,
             Ok(Some(event)) => on_event(endpoint, event).await,
             Err(stop) => Err(stop),
         };

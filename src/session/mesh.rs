@@ -6,19 +6,19 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     Result, conclude,
-    endpoint::{Endpoint, Needs, listeners::Listening},
+    endpoint::{Endpoint, Needs},
     lead,
+    listeners::Listening,
     process::Process,
 };
 use crate::{
     datapath::now,
-    diagnosis::mesh,
+    diagnosis::{mesh, sharing},
     protocol::{
         follower::{Exit, Follower, Profile},
         leader::{Schedule, turns::Turns},
         message::{MeshPlace, NextRun},
         node::Node,
-        source::Source,
         wire::RunId,
     },
     report::{Report, Role},
@@ -67,6 +67,9 @@ pub async fn run(
             (_, Some(Exit::Told(status))) => return Ok(status),
             (Err(stop), _) => break stop,
             (Ok(Some(_)), _) => {}
+            (Ok(None), Some(Exit::GroupInUse(packets))) => {
+                break sharing::group_in_use(&endpoint.process.station.local.port, packets).into();
+            }
             (Ok(None), Some(Exit::Rank0Silent)) => break mesh::rank_0_silent().into(),
             (Ok(None), _) => {
                 endpoint.describe_in(&mut draft);
@@ -84,21 +87,34 @@ async fn open<'a, 'p>(process: &'a mut Process<'p>, options: &Options) -> Result
     let flags = xxh3_64(&postcard::to_stdvec(&shared).expect("a Vec takes any flags"));
     let place = MeshPlace::new(*rank, flags, fastrand::u32(..));
     let (own, id) = (RunId { session: process.station.session(), nonce: place.nonce }, fastrand::u64(..));
+    let (listening, listed) = (Listening { id, place: Some(place), queue_depth: None }, lead.vet(process).await?);
     let needs = Needs {
-        listening: Some(Listening { id, place: Some(place), queue_depth: None }),
+        listening: Some(listening),
         answers_every_source: lead.parameters.latency,
         peers: if *rank == 0 { lead.wanted.count() } else { 1 },
         ..lead.needs()
     };
     Endpoint::open(process, needs, |process, joined_at, lanes| {
         let turns = || Schedule::Turns(Turns::new(senders.clone(), *all_at_once, flags, &lead.parameters));
-        let leader = (*rank == 0).then(|| lead.leader(process, own, &joined_at, turns()));
+        let leader = (*rank == 0).then(|| lead.leader(process, own, &joined_at, listed, turns()));
         let sends = senders.contains(rank);
-        let source = sends.then(|| Source::new(now(), own, lead.parameters.qps, &joined_at, Some(senders.len())));
+        let source = sends.then(|| lead.source(own, &joined_at, Some(senders.len())));
         let follower = lanes.map(|lanes| {
-            let (identity, session) = (process.station.identity(&lanes, Some(place)), own.session);
+            let (identity, session) = (process.station.identity(Some(place)), own.session);
             let (quiet_time, invocations, timeout) = (*quiet_time, Some(1), Some(lead.timeout));
-            let profile = Profile { id, session, identity, sends, quiet_time, joined_at, invocations, timeout };
+            let (queue_depths, trial_groups) = (listening.depths(&process.station, &lanes), None);
+            let profile = Profile {
+                id,
+                session,
+                identity,
+                sends,
+                quiet_time,
+                joined_at,
+                queue_depths,
+                trial_groups,
+                invocations,
+                timeout,
+            };
             Follower::new(now(), profile, lanes, fastrand::Rng::new())
         });
         Node::new(leader, follower, source, fastrand::Rng::new())

@@ -3,8 +3,10 @@
 pub mod doctor;
 pub mod endpoint;
 pub mod find_rate;
+mod guard;
 pub mod interrupt;
 pub mod lead;
+pub mod listeners;
 pub mod mckey;
 pub mod membership;
 pub mod mesh;

@@ -21,6 +21,8 @@ pub struct Process<'a> {
     pub snapshot_options: congestion::Options,
     /// Receivers serve an invocation to its end, however many runs it makes.
     pub invocation: u32,
+    /// Whether a run has made sure that the groups are not someone else's.
+    pub has_vetted: bool,
 }
 
 impl<'a> Process<'a> {
@@ -29,7 +31,15 @@ impl<'a> Process<'a> {
         station.move_near_adapter();
         let (snapshots, snapshot_options) = (Snapshots::start()?, station.congestion_options());
         snapshots.watch(&station.local, snapshot_options.clone()).await;
-        Ok(Self { station, interrupt, observer, snapshots, snapshot_options, invocation: fastrand::u32(..) })
+        Ok(Self {
+            station,
+            interrupt,
+            observer,
+            snapshots,
+            snapshot_options,
+            invocation: fastrand::u32(..),
+            has_vetted: false,
+        })
     }
 
     /// For a run that starts now.

@@ -17,7 +17,7 @@ const MIN_DEPTH: usize = 4;
 pub struct Share(usize);
 
 impl Share {
-    const FULL: Self = Self(1024);
+    pub const FULL: Self = Self(1024);
 
     pub fn of(self, depth: usize) -> usize {
         (depth * self.0 / Self::FULL.0).max(MIN_DEPTH)

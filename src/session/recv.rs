@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::{
     Result, Stop, conclude,
-    endpoint::{Endpoint, Needs, listeners::Listening},
+    endpoint::{Endpoint, Needs},
+    listeners::Listening,
     process::Process,
     progress::ReceiverProgress,
     sa_watch::SA_PATIENCE,
@@ -12,6 +13,7 @@ use super::{
 use crate::{
     datapath::now,
     diagnosis::{Draft, following, peers},
+    model::GroupRange,
     protocol::{
         action::Event,
         follower::{Exit, Follower, Profile},
@@ -31,6 +33,8 @@ pub struct Options {
     pub timeout: Option<Duration>,
     pub quiet_time: Duration,
     pub queue_depth: Option<usize>,
+    /// The groups that `settle` may have it join; `None` allows any.
+    pub trial_groups: Option<GroupRange>,
 }
 
 /// Gives `publish` each run's report as the run ends, and one more for an end that no run explains.
@@ -97,9 +101,21 @@ async fn open<'a, 'p>(process: &'a mut Process<'p>, options: Options) -> Result<
     Endpoint::open(process, needs, |Process { station, observer, .. }, joined_at, lanes| {
         observer.note(&format!("{} has joined {}; waiting for a sender", station.local.port, station.setup.groups[0]));
         let follower = lanes.map(|lanes| {
-            let Options { senders: invocations, timeout, quiet_time, .. } = options;
-            let (id, session, identity) = (listening.id, station.session(), station.identity(&lanes, None));
-            let profile = Profile { id, session, identity, sends: false, quiet_time, joined_at, invocations, timeout };
+            let Options { senders: invocations, timeout, quiet_time, trial_groups, .. } = options;
+            let queue_depths = listening.depths(station, &lanes);
+            let (id, session, identity) = (listening.id, station.session(), station.identity(None));
+            let profile = Profile {
+                id,
+                session,
+                identity,
+                sends: false,
+                quiet_time,
+                joined_at,
+                queue_depths,
+                trial_groups,
+                invocations,
+                timeout,
+            };
             Follower::new(now(), profile, lanes, fastrand::Rng::new())
         });
         Node::new(None, follower, None, fastrand::Rng::new())
@@ -140,6 +156,7 @@ async fn report_on(
         other => {
             match other {
                 Event::Unanswered => endpoint.note(peers::sender_unanswered()),
+                Event::NotWanted(sender) => endpoint.note(peers::not_wanted_by(&sender)),
                 Event::OtherSession => endpoint.note(peers::other_session()),
                 _ => {}
             }

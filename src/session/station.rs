@@ -19,7 +19,6 @@ use crate::{
     model::{GroupName, LinkLayer, LocalPort, PortSpace, parse_list},
     protocol::{
         message::{Identity, MeshPlace},
-        tally::Lanes,
         wire::Session,
     },
     rdma::{self, Adapter, Limits},
@@ -32,6 +31,8 @@ pub struct Setup {
     pub bind: Option<String>,
     pub port_space: PortSpace,
     pub groups: Vec<GroupName>,
+    /// The user chose them, so they may be someone else's.
+    pub is_named: bool,
     pub qps: u16,
     pub session: Option<String>,
     /// One for each data thread, in turn. When empty, threads run anywhere on the adapter's NUMA node.
@@ -81,10 +82,10 @@ impl Station {
         Session::named(self.setup.session.as_deref().unwrap_or_default())
     }
 
-    pub fn identity(&self, lanes: &Lanes, place: Option<MeshPlace>) -> Identity {
+    pub fn identity(&self, place: Option<MeshPlace>) -> Identity {
         let (port, port_key, qps) = (self.local.port.clone(), self.port_key, self.setup.qps);
         let (mtu_bytes, groups) = (self.local.mtu_bytes as u16, self.setup.groups.len() as u16);
-        Identity { port, port_key, mtu_bytes, qps, groups, queue_depth: lanes.queue_depth() as u32, place }
+        Identity { port, port_key, mtu_bytes, qps, groups, place }
     }
 
     /// Unless `--cpus` was given, moves this thread, and so every later thread and buffer, to the allowed CPUs that

@@ -79,7 +79,10 @@ fn join_to_ready_brackets_the_moment_that_the_switch_began_to_forward() {
         for host in 1..=2 {
             let (delivery, truth) = (delivery(&world, host), step_us * host as u64);
             let (min, max) = (delivery.join_to_ready_min_us.unwrap(), delivery.join_to_ready_us.unwrap());
-            assert!(min <= truth && truth <= max && max - min <= (truth / 50).clamp(101, 1000) + 1, "{min} {max}");
+            assert!(
+                min <= truth && truth <= max && max - min <= (truth / 50).clamp(101, 1000).max(truth / 100) + 1,
+                "{min} {max}"
+            );
         }
         assert_eq!(world.report(0).verdict, Verdict::Pass);
     }

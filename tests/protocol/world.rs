@@ -25,7 +25,7 @@ use mcast_probe::{
             End, Identity, MeshPlace, Message, NextRun, OrderKind, Stage, Terms, Total, Totals, Work, credit_id,
         },
         node::Node,
-        source::Source,
+        source::{Source, SourceRole},
         tally::{Lanes, Notice, SharedTally, Tally},
         wire::{self, Control, Packet, RunId, Session, Stamp},
     },
@@ -175,14 +175,16 @@ impl Scenario {
     }
 
     fn profile(&self, number: usize, joined_at: Duration, place: Option<MeshPlace>) -> Profile {
-        let (port, port_key, queue_depth) = (port(number), number as u64, self.queue_depth as u32);
+        let (port, port_key) = (port(number), number as u64);
         Profile {
             id: number as u64,
             session: Session::named(""),
-            identity: Identity { port, port_key, mtu_bytes: 1024, qps: 1, groups: 1, queue_depth, place },
+            identity: Identity { port, port_key, mtu_bytes: 1024, qps: 1, groups: 1, place },
             sends: number == 0 || place.is_some(),
             quiet_time: Duration::from_millis(250),
             joined_at: vec![joined_at],
+            queue_depths: self.queue_depth..=self.queue_depth,
+            trial_groups: None,
             invocations: Some(1),
             timeout: Some(TIMEOUT),
         }
@@ -192,7 +194,14 @@ impl Scenario {
         let (work, wanted, shortfall, schedule) = match self.command {
             Command::Send { wanted, .. } => (Work::Blasts, Wanted::Any(wanted), Shortfall::GiveUp, Schedule::Blast),
             Command::Settle(order) => {
-                let plan = TrialPlan { trials: 2, order, groups: 1, gap: Duration::ZERO, timeout: TIMEOUT / 5 };
+                let plan = TrialPlan {
+                    trials: 2,
+                    order,
+                    groups: 1,
+                    gap: Duration::ZERO,
+                    timeout: TIMEOUT / 5,
+                    max_ready: None,
+                };
                 let trials = Schedule::Trials(Box::new(Trials::new(run, port(0), plan)));
                 (Work::Trials, Wanted::Any(self.hosts - 1), Shortfall::GiveUp, trials)
             }
@@ -211,6 +220,7 @@ impl Scenario {
             local_port_key,
             shortfall,
             share_group,
+            listed: Vec::new(),
             sa_required,
             timeout,
             mtu_bytes,
@@ -231,7 +241,14 @@ impl Scenario {
         let node = Node::new(
             (number == 0).then(|| self.leader(now, run, rng.fork())),
             follows.then(|| Follower::new(now, profile, Lanes::new(vec![tally.clone()]), rng.fork())),
-            sends.then(|| Source::new(now, run, 1, &[now], place.map(|_| self.hosts))),
+            sends.then(|| {
+                Source::new(
+                    now,
+                    run,
+                    &[now],
+                    SourceRole { qps: 1, mesh_sources: place.map(|_| self.hosts), ..SourceRole::default() },
+                )
+            }),
             rng.fork(),
         );
         let (arrivals, probes, control_packets, report, ended_at, blast, in_trial_since) = Default::default();
@@ -421,7 +438,12 @@ impl World {
                 following::record(&mut draft, *served, false, Required::default());
                 assert!(host.report.replace(draft.conclude().report).is_none(), "one run ended twice");
             }
-            Action::AskSa(_) | Action::WakeLanes | Action::Opened(_) | Action::Forget(_) | Action::Tell(_) => {}
+            Action::AskSa(_)
+            | Action::WakeLanes
+            | Action::Resize(_)
+            | Action::Opened(_)
+            | Action::Forget(_)
+            | Action::Tell(_) => {}
         }
     }
 

@@ -83,3 +83,22 @@ fn a_change_of_exactly_the_tolerance_is_inside_it() {
     assert_eq!(judge([0.0, 0.011], 0.0, 0.01), Judgement::Unclear);
     assert_eq!(judge([0.011, 0.012], 0.011, 0.01), Judgement::Regressed);
 }
+
+#[test]
+fn gross_runs_are_red_among_good_ones() {
+    let (rng, rules) = (&mut Rng::with_seed(1), Rules { tolerances: &[], strict: false, partial: false });
+    for (metric, runs, factor, verdict) in [
+        (Metric::Ready, 5, 1000.0, Conclusion::Fail),
+        (Metric::Ready, 4, 1000.0, Conclusion::Pass),
+        (Metric::Throughput, 5, 0.5, Conclusion::Fail),
+        (Metric::Throughput, 1, 0.01, Conclusion::Pass),
+        (Metric::Loss, 1, 2.0, Conclusion::Fail),
+        (Metric::Loss, 1, 1.2, Conclusion::Pass),
+    ] {
+        let (baseline, mut current) = (side(rng, normal, 1, 1.0), side(rng, normal, 1, 1.0));
+        let samples = current.series.values_mut().flat_map(|series| &mut series.samples);
+        let values = samples.filter(|(key, _)| key.1 == metric).flat_map(|(_, values)| &mut values[..runs]);
+        values.for_each(|value| *value *= factor);
+        assert_eq!(compare(&baseline, &current, &rules).unwrap().verdict, verdict, "{metric:?} {runs}");
+    }
+}

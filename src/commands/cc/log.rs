@@ -2,6 +2,7 @@
 
 use std::{io, time::Duration};
 
+use crate::commands::destinations::tell;
 use crate::mad::{Incoming, Mad, MadAddress, MadStatus, Transport, UmadState, umad::UmadPort};
 
 pub struct Logged {
@@ -18,7 +19,7 @@ impl Transport for Logged {
     fn send(&mut self, to: &MadAddress, request: &Mad, timeout: Duration) -> io::Result<()> {
         if self.everything {
             let (class, attribute, modifier) = (request.class(), request.attribute(), request.modifier());
-            eprintln!("request: LID {}, {class:?}, attribute {attribute:#x}, modifier {modifier}", to.lid);
+            tell(format!("request: LID {}, {class:?}, attribute {attribute:#x}, modifier {modifier}", to.lid));
         }
         self.port.send(to, request, timeout)
     }
@@ -30,7 +31,7 @@ impl Transport for Logged {
             _ => None,
         };
         if self.everything || self.failures && status != Some(MadStatus::OK) {
-            eprintln!("reply: {}", status.map_or("none".into(), |status| status.to_string()));
+            tell(format!("reply: {}", status.map_or("none".into(), |status| status.to_string())));
         }
         Ok(received)
     }

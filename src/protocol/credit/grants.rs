@@ -61,7 +61,7 @@ struct Waiting {
 pub struct Grants {
     /// Names this QP. Its source and limit are filled in for each grant.
     own: Credit,
-    queue_depth: usize,
+    pub queue_depth: usize,
     flows: BTreeMap<RunId, Flow>,
     waiting: BTreeMap<RunId, Waiting>,
     /// Over all flows.
@@ -73,10 +73,6 @@ impl Grants {
     pub fn new(receiver: u64, (lane, lanes): (u16, u16), queue_depth: usize) -> Self {
         let (flows, waiting, promised, due) = Default::default();
         Self { own: Credit { source: 0, receiver, lane, lanes, limit: 0 }, queue_depth, flows, waiting, promised, due }
-    }
-
-    pub fn queue_depth(&self) -> usize {
-        self.queue_depth
     }
 
     /// A question that came on the group, behind all that its source had sent.

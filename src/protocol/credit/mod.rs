@@ -4,9 +4,11 @@
 //! in all. Those credits go from data thread to data thread. A source that has waited too long asks through the
 //! leader and says how many it has sent, which writes off lost messages and replaces lost credits.
 
+mod depth;
 mod grants;
 mod window;
 
+pub use depth::depth_for;
 pub use grants::{Grant, Grants};
 pub use window::{SharedWindow, Window};
 

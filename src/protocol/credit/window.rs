@@ -14,6 +14,9 @@ use crate::{
 /// A waiting loop looks again sooner than this, unless the source itself stands still.
 const LONGEST_LOOK_GAP: Duration = Duration::from_millis(50);
 
+/// The credits of this many receiving QPs can wait in the source's queue until it needs them.
+const FEW_LANES: usize = 16;
+
 /// Locked once for each chain by the send loops, and by the source while they wait.
 #[derive(Clone, Default)]
 pub struct SharedWindow(Arc<Mutex<Window>>);
@@ -45,6 +48,8 @@ pub struct Window {
     receivers: BTreeMap<u64, Receiver>,
     /// The receiver with the lowest limit, and that limit, which may be out of date.
     lowest: (u64, u64),
+    /// Of all receivers.
+    lanes: usize,
     claimed: u64,
     waited: Duration,
     looked_at: Duration,
@@ -66,6 +71,7 @@ impl Window {
     /// Credits of others than those waited for are ignored.
     pub fn take(&mut self, credit: Credit) {
         let Some(receiver) = self.receivers.get_mut(&credit.receiver) else { return };
+        self.lanes = self.lanes + usize::from(credit.lanes) - receiver.limits.len();
         receiver.limits.resize(credit.lanes.into(), 0);
         let limit = &mut receiver.limits[usize::from(credit.lane)];
         *limit = credit.limit.max(*limit);
@@ -75,6 +81,14 @@ impl Window {
     /// Whether any message may be sent.
     pub fn is_open(&mut self) -> bool {
         self.available(1) > 0
+    }
+
+    /// The usual case, which needs neither the time nor new credits: claims all the wanted messages, or none.
+    #[inline]
+    pub fn claim_at_once(&mut self, wanted: u64) -> bool {
+        let fits = self.lowest.1 > self.claimed + wanted && self.waiting_since.is_none() && self.lanes <= FEW_LANES;
+        self.claimed += if fits { wanted } else { 0 };
+        fits
     }
 
     /// Returns how many of the wanted messages may be sent now, which then must be; `None` if the window is shut.

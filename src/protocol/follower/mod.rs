@@ -6,6 +6,7 @@ mod witness;
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ops::RangeInclusive,
     time::Duration,
 };
 
@@ -16,12 +17,12 @@ use run::Run;
 use super::{
     MAX_WAIT,
     action::{Action, Event, Outbox},
-    message::{BlastState, Credit, Cue, End, Identity, MemberId, MeshPlace, Message, Stage, Status, Terms},
+    message::{BlastState, Credit, Cue, End, Foreign, Identity, MemberId, MeshPlace, Message, Stage, Status, Terms},
     source::Briefing,
     tally::{Lanes, Survey},
     wire::{RunId, Session},
 };
-use crate::model::{Incident, Listing, Peer, Standing};
+use crate::model::{GroupRange, Incident, Listing, Peer, Standing};
 
 /// Runs served at once.
 const MAX_RUNS: usize = 2048;
@@ -44,6 +45,10 @@ pub struct Profile {
     pub quiet_time: Duration,
     /// When each group's join event came.
     pub joined_at: Vec<Duration>,
+    /// From the usual depth of a receive queue to the deepest.
+    pub queue_depths: RangeInclusive<usize>,
+    /// The groups that a trial may have it join; `None` allows any.
+    pub trial_groups: Option<GroupRange>,
     /// Invocations to serve; `None` serves until stopped.
     pub invocations: Option<u64>,
     /// How long to wait for each; `None` waits for ever.
@@ -59,6 +64,8 @@ pub enum Exit {
     /// Rank 0 gave the job's exit status.
     Told(u8),
     Rank0Silent,
+    /// This rank heard so many packets of another program.
+    GroupInUse(u64),
 }
 
 /// What the runs share.
@@ -102,6 +109,19 @@ impl Follower {
     /// The runs whose leaders have answered.
     pub fn serving(&self) -> impl Iterator<Item = (RunId, &Terms)> {
         self.runs.iter().filter_map(|(&id, run)| Some((id, run.terms.as_ref()?)))
+    }
+
+    /// The runs that count towards its invocations.
+    fn wanted(&self) -> impl Iterator<Item = &Run> {
+        self.runs.values().filter(|run| run.terms.is_some() && !self.is_bystander_of(run))
+    }
+
+    fn is_bystander_of(&self, run: &Run) -> bool {
+        run.standing == Standing::Unexpected && !self.is_standing() && self.host.profile.identity.place.is_none()
+    }
+
+    pub(super) fn foreign(&self, now: Duration) -> Foreign {
+        self.host.lanes.foreign(now)
     }
 
     pub fn survey(&self, now: Duration, run: RunId) -> Survey {
@@ -242,14 +262,14 @@ impl Follower {
     }
 
     /// Ends every run with what has been counted, and tells the leaders.
-    pub(super) fn leave(&mut self, now: Duration, out: &mut Outbox) {
+    pub(super) fn leave(&mut self, now: Duration, exit: Exit, out: &mut Outbox) {
         for (id, leader) in self.runs.iter().map(|(&id, run)| (id, run.leader)).collect::<Vec<_>>() {
             let goodbye = || Action::Unicast(leader, id, Message::Bye { member: self.host.profile.id });
             // Nobody stays to repeat it.
             out.extend(std::iter::repeat_with(goodbye).take(3));
             self.end(now, id, None, out);
         }
-        self.exit = Some(Exit::Finished);
+        self.exit = Some(exit);
     }
 
     pub(super) fn tick(&mut self, now: Duration, listing: Listing, blast: &BlastState, out: &mut Outbox) {
@@ -269,9 +289,15 @@ impl Follower {
                 _ => Action::Multicast(id, call),
             });
         }
-        self.runs.values_mut().for_each(|run| run.tick(now, listing, blast, &mut self.host, out));
-        if !self.is_accepting() && self.serving().next().is_none() && self.runs.len() < MAX_RUNS {
-            self.exit.get_or_insert(Exit::Finished);
+        let is_alone = self.runs.len() == 1;
+        for run in self.runs.values_mut() {
+            if is_alone {
+                run.fit_queues(now, listing, &self.host, out);
+            }
+            run.tick(now, listing, blast, &mut self.host, out);
+        }
+        if self.exit.is_none() && !self.is_accepting() && self.wanted().next().is_none() && self.runs.len() < MAX_RUNS {
+            self.leave(now, Exit::Finished, out);
         }
     }
 
@@ -286,7 +312,7 @@ impl Follower {
             let lanes = &self.host.lanes;
             lanes.forget(|stream| now >= stream.last_heard + UNANNOUNCED_LIFE && !self.runs.contains_key(&stream.run));
         }
-        if self.serving().next().is_some() || in_mesh && !self.runs.is_empty() {
+        if self.wanted().next().is_some() || in_mesh && !self.runs.is_empty() {
             self.idle_since = now;
         }
         let timed_out = self.host.profile.timeout.is_some_and(|timeout| now >= self.idle_since + timeout);
@@ -305,6 +331,9 @@ impl Follower {
         }
         if self.host.profile.identity.place.is_some() {
             self.exit = Some(end.map_or(Exit::Rank0Silent, |end| Exit::Told(end.exit_status)));
+        } else if self.is_bystander_of(&run) {
+            let sender = run.into_served(now, end, &mut self.host).map(|served| served.terms.leader);
+            out.extend([Action::Forget(id)].into_iter().chain(sender.map(Event::NotWanted).map(Action::Tell)));
         } else if let Some(served) = run.into_served(now, end, &mut self.host) {
             let next_begun = self.serving().any(|(_, terms)| terms.invocation == served.terms.invocation);
             self.invocations.run_ended(now, Box::new(served), next_begun, out);
@@ -330,6 +359,7 @@ impl Host {
             identity: Some(Box::new(self.profile.identity.clone())),
             done: 0,
             foreign: self.lanes.foreign(now),
+            queue_depth: self.lanes.queue_depth() as u32,
             progress: Some(Default::default()),
             blast: BlastState::NotBegun,
             account_bytes: None,

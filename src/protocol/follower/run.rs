@@ -15,6 +15,7 @@ use crate::{
         ANSWER_SLOT, MAX_OPEN_STREAMS, SILENCE,
         account::Account,
         action::{Action, Outbox, Served},
+        credit::depth_for,
         message::{BlastState, Cue, End, Message, Order, OrderKind, Probe, Reply, Stage, Status, Terms, Work},
         repeat::Repeat,
         source::Briefing,
@@ -53,6 +54,7 @@ pub(super) struct Run {
     check_at: Duration,
     /// The latest cue whose proofs, or whose own copies, have come on the group: by lane, source and stream.
     arrived: (u32, HashSet<(usize, u32, u16)>),
+    has_fitted_queues: bool,
     count: Count,
     witness: Option<Witness>,
     trials: u64,
@@ -81,6 +83,7 @@ impl Run {
             done: 0,
             check_at: Duration::MAX,
             arrived: Default::default(),
+            has_fitted_queues: false,
             count: Count::Open,
             witness: None,
             trials: 0,
@@ -216,6 +219,21 @@ impl Run {
         }
     }
 
+    /// Only once the proof has come, so that join-to-ready is measured already. The new queues need a proof too.
+    pub fn fit_queues(&mut self, now: Duration, listing: Listing, host: &Host, out: &mut Outbox) {
+        let (Stage::Prove { sources }, Some(terms)) = (&self.cue.stage, &self.terms) else { return };
+        if self.has_fitted_queues || !self.is_stage_done(now, listing, &BlastState::NotBegun, host) {
+            return;
+        }
+        self.has_fitted_queues = true;
+        let depth = depth_for(&terms.parameters, *sources, &host.profile.queue_depths);
+        // A receiver that the leader does not wait for would lose the start of the blast.
+        if depth != host.lanes.queue_depth() && self.standing == Standing::Gated && self.done < self.cue.serial {
+            self.arrived.1.clear();
+            out.push_back(Action::Resize(depth));
+        }
+    }
+
     pub fn tick(&mut self, now: Duration, listing: Listing, blast: &BlastState, host: &mut Host, out: &mut Outbox) {
         if self.done < self.cue.serial && self.is_stage_done(now, listing, blast, host) {
             if self.cue.stage == Stage::Flush {
@@ -327,6 +345,11 @@ impl Run {
                 true
             }
         };
+        let forbidding = host.profile.trial_groups.filter(|range| !range.covers(order.first_group, order.groups));
+        if let Some(range) = forbidding.filter(|_| is_new && order.kind == OrderKind::Join) {
+            let reason = format!("its --first-group and --group-count allow only {range}");
+            return self.trial_joined(now, Err(reason), host, out);
+        }
         out.extend(is_new.then_some(Action::Obey(self.id, order)));
         if !is_new || order.kind != OrderKind::Join {
             self.tell_trial_state(now, host, out);

@@ -7,7 +7,7 @@ mod start;
 pub mod trials;
 pub mod turns;
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use collector::Collector;
 use fastrand::Rng;
@@ -25,7 +25,7 @@ use super::{
     source::Briefing,
     wire::RunId,
 };
-use crate::model::{Listing, Peer, Port, Ready, Standing};
+use crate::model::{Gid, Listing, Peer, Port, Ready, Standing};
 
 /// Between the cues of a stage that waits for nobody. They find late followers, and tell a new address.
 const BEACON_GAP: Duration = Duration::from_millis(250);
@@ -47,6 +47,8 @@ pub struct Plan {
     pub local_port_key: Option<u64>,
     pub shortfall: Shortfall,
     pub share_group: bool,
+    /// The other ports that the SA listed in the group before the join. Each must turn out to be a follower's.
+    pub listed: Vec<Gid>,
     pub sa_required: bool,
     pub timeout: Duration,
     pub mtu_bytes: u16,
@@ -82,6 +84,7 @@ pub enum Trouble {
     NotProved,
     SaRequired,
     GroupInUse { receiver: Port, packets: u64 },
+    OtherMembers(Vec<Gid>),
     TooFewGroups { receiver: Port, groups: u16 },
     RankClaimedTwice(u16),
     OtherFlags { rank: u16, port: Port },
@@ -215,6 +218,10 @@ impl Leader {
         (self.announce, self.give_up_at) = (Repeat::starting(now), now + FAREWELL);
     }
 
+    pub(super) fn hear_feed(&mut self, now: Duration, packets: u64) {
+        self.fail(now, Trouble::GroupInUse { receiver: self.plan.terms.leader.clone(), packets });
+    }
+
     fn fail(&mut self, now: Duration, trouble: Trouble) {
         if self.is_measuring() {
             self.trouble = Some(trouble);
@@ -259,8 +266,7 @@ impl Leader {
         if status.blast == BlastState::Running && !member.done && matches!(self.cue.stage, Stage::Send(_)) {
             self.give_up_at = now + self.plan.terms.max_silence;
         }
-        // A stray packet is no feed.
-        let in_use = status.foreign.steady || self.phase == Phase::Starting && status.foreign.packets > 1;
+        let in_use = status.foreign.steady || self.phase == Phase::Starting && status.foreign.forbids_start();
         if in_use && !self.plan.share_group && self.phase <= Phase::Working {
             let receiver = member.identity.port.clone();
             return self.fail(now, Trouble::GroupInUse { receiver, packets: status.foreign.packets });
@@ -278,6 +284,9 @@ impl Leader {
         let index = self.roster.admit(now, status.member, identity.clone(), from)?;
         self.cue.crowd = self.crowd();
         let (port, standing) = (identity.port.clone(), self.roster.members()[index].standing);
+        if port.gid == self.plan.terms.leader.gid {
+            out.push_back(Action::Tell(Event::SharedMembership));
+        }
         let trouble = match (&self.schedule, identity.place, standing) {
             (Schedule::Turns(turns), Some(place), _) if !self.roster.is_fixed() => {
                 let rank = place.rank();
@@ -373,10 +382,25 @@ impl Leader {
                 self.enter(now, Stage::Prove { sources });
             }
             Decision::Go if self.phase == Phase::Searching => self.close(now),
-            Decision::Go => self.begin_work(now),
+            Decision::Go => match self.strangers() {
+                strangers if strangers.is_empty() => self.begin_work(now),
+                strangers if self.start.has_waited_for_strangers(now) => {
+                    self.fail(now, Trouble::OtherMembers(strangers))
+                }
+                _ => {}
+            },
             Decision::NotReady => self.fail(now, if proving { Trouble::NotProved } else { Trouble::NotHeard }),
             Decision::NotListed => self.fail(now, Trouble::SaRequired),
         }
+    }
+
+    /// While a wanted follower is missing, a member that has not answered may be that one.
+    fn strangers(&self) -> Vec<Gid> {
+        if self.plan.listed.is_empty() || !self.roster.all_heard() {
+            return Vec::new();
+        }
+        let heard: HashSet<_> = self.roster.members().iter().map(|member| member.identity.port.gid).collect();
+        self.plan.listed.iter().copied().filter(|port| !heard.contains(port)).collect()
     }
 
     fn begin_work(&mut self, now: Duration) {
@@ -490,14 +514,17 @@ impl Leader {
         let members = self.roster.members();
         let waits = members.iter().any(is_awaited);
         let to_one = self.end.is_none() && matches!(&self.cue.stage, Stage::Send(turn) if turn.ranks.len() == 1);
-        let on_group = !to_one || now >= self.beacon_at;
+        let is_in_use = matches!(self.trouble, Some(Trouble::GroupInUse { .. } | Trouble::OtherMembers(_)));
+        let on_group = !is_in_use && (!to_one || now >= self.beacon_at);
         if on_group {
             out.push_back(Action::Multicast(run, message(None)));
         }
         let in_turn = (self.next_polled..members.len()).chain(0..self.next_polled);
         let polled = in_turn.filter(|&index| is_awaited(&members[index]));
         let mut next_polled = self.next_polled;
-        for index in polled.filter(|&index| to_one || !first || members[index].address == Peer::OWN).take(POLLED) {
+        for index in
+            polled.filter(|&index| to_one || is_in_use || !first || members[index].address == Peer::OWN).take(POLLED)
+        {
             out.push_back(Action::Unicast(members[index].address, run, message(Some(&members[index]))));
             next_polled = index + 1;
         }
@@ -506,8 +533,14 @@ impl Leader {
             self.beacon_at = now + BEACON_GAP;
         }
         if !waits && self.end.is_none() {
-            let gathering = self.cue.stage == Stage::Gather && matches!(self.schedule, Schedule::Turns(_));
-            self.announce.at = now + if gathering { GATHER_GAP } else { BEACON_GAP };
+            let waited = now.saturating_sub(self.plan.joined_at);
+            self.announce.at = now
+                + match (&self.cue.stage, &self.schedule) {
+                    (Stage::Gather, Schedule::Turns(_)) => GATHER_GAP.max(waited / 100).min(BEACON_GAP),
+                    // The probes do the same job.
+                    (Stage::Gather, _) => BEACON_GAP.max(waited),
+                    _ => BEACON_GAP,
+                };
         }
     }
 

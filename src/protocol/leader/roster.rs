@@ -65,6 +65,7 @@ pub struct Member {
     pub progress: Progress,
     pub account: Option<Vec<u8>>,
     pub(super) last_heard: Duration,
+    pub(super) queue_depth: u32,
     pub(super) serial: u32,
     pub(super) collecting: bool,
     pub(super) said_bye: bool,
@@ -228,6 +229,7 @@ impl Roster {
             progress: Progress::default(),
             account: None,
             last_heard: now,
+            queue_depth: 0,
             serial: 0,
             collecting: false,
             said_bye: false,
@@ -247,7 +249,7 @@ impl Roster {
             member.has_terms |= status.identity.is_none();
             member.done |= status.done == cue.serial;
             if status.serial >= member.serial {
-                (member.serial, member.address) = (status.serial, from);
+                (member.serial, member.address, member.queue_depth) = (status.serial, from, status.queue_depth);
                 member.progress = status.progress.unwrap_or(member.progress);
             }
             // The accounts are closed without a blast that ends later.

@@ -11,6 +11,9 @@ use crate::{
 /// How long followers beyond the wanted ones may hold up the run.
 const GRACE: Duration = Duration::from_millis(50);
 
+/// How long a member that the SA lists gets to show that it is a follower, once the run could start.
+const STRANGERS_GRACE: Duration = Duration::from_secs(1);
+
 /// What to do when the wanted followers are not all ready in time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
@@ -43,12 +46,22 @@ pub struct Start {
     /// When the wanted followers had all answered.
     satisfied_at: Option<Duration>,
     accepts_fewer: bool,
+    ready_at: Option<Duration>,
 }
 
 impl Start {
     pub fn new(now: Duration, joined_at: Duration, timeout: Duration, shortfall: Shortfall) -> Self {
         let give_up_at = now + timeout;
-        Self { wake_at: now, joined_at, timeout, shortfall, give_up_at, satisfied_at: None, accepts_fewer: false }
+        Self {
+            wake_at: now,
+            joined_at,
+            timeout,
+            shortfall,
+            give_up_at,
+            satisfied_at: None,
+            accepts_fewer: false,
+            ready_at: None,
+        }
     }
 
     pub fn decide(
@@ -87,6 +100,11 @@ impl Start {
             (false, true) => Decision::NotReady,
             _ => Decision::Wait,
         }
+    }
+
+    pub fn has_waited_for_strangers(&mut self, now: Duration) -> bool {
+        let end = *self.ready_at.get_or_insert(now) + STRANGERS_GRACE;
+        self.has_come(now, end)
     }
 
     fn prove(&mut self, now: Duration, proving: bool, roster: &Roster) -> Decision {

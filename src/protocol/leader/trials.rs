@@ -20,7 +20,7 @@ use crate::{
 
 /// Lets the fabric finish with one join before the next, and shows what the last one disturbs.
 const REST: Duration = Duration::from_millis(50);
-/// Traffic has stopped once a hundred probes in a row have not come.
+/// Traffic has stopped once no probe has come for this long, which is two gaps or more.
 const QUIET: Duration = Duration::from_millis(100);
 /// A switch that floods multicast never stops, and should not cost each trial its whole timeout.
 const LEAVE_PATIENCE: Duration = Duration::from_secs(5);
@@ -38,6 +38,7 @@ pub struct TrialPlan {
     /// The pause between trials.
     pub gap: Duration,
     pub timeout: Duration,
+    pub max_ready: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,7 +123,8 @@ impl Trials {
     }
 
     pub(in crate::protocol) fn joined(&mut self, now: Duration, join: Result<(Duration, Duration), String>) {
-        let (prober, sent) = (Prober::new(now, self.plan.groups.into()), vec![0; self.plan.groups.into()]);
+        let (prober, sent) =
+            (Prober::new(now, self.plan.groups.into()).for_gate(self.plan.max_ready), vec![0; self.plan.groups.into()]);
         match join {
             Ok((asked_at, joined_at)) => self.probing = Some(Probing { asked_at, joined_at, prober, sent }),
             Err(_) => self.times.refusal = Some(Refusal::Leader),
@@ -324,7 +326,7 @@ impl Trials {
     fn send_due(&mut self, now: Duration, roster: &Roster, rng: &mut Rng, out: &mut Outbox) {
         if let Some(own) = &mut self.probing {
             if self.seats.iter().any(|seat| seat.order.is_some() && seat.joined_at.is_none()) {
-                own.prober.stay_fastest(now);
+                own.prober.peer_joined(now, now);
             }
             if let Some((group, age, previous_age)) = own.prober.due(now, |_| own.joined_at) {
                 let sequence = own.sent[group];

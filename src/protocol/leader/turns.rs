@@ -55,7 +55,7 @@ impl Turns {
     pub(super) fn next(&mut self, finished: &Stage, roster: &Roster) -> Option<Stage> {
         let waiting = self.senders.get(self.taken..).filter(|waiting| !waiting.is_empty())?;
         let ranks = roster.members().iter().filter(|member| member.is_gated());
-        let room = credit::room(ranks.map(|member| member.identity.queue_depth as usize).min().unwrap_or(0));
+        let room = credit::room(ranks.map(|member| member.queue_depth as usize).min().unwrap_or(0));
         // A source that waits for credits needs room for one message at least.
         let together = match (self.all_at_once, self.waits_for_receivers) {
             (false, _) => &waiting[..1],

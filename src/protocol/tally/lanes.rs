@@ -16,8 +16,6 @@ use crate::{
     },
 };
 
-/// How long foreign traffic marks a group as in use.
-const FOREIGN_MEMORY: Duration = Duration::from_secs(10);
 /// Lost ranges listed in one account, shared between its streams.
 const ACCOUNT_RANGES: usize = 16 * LISTED_RANGES;
 /// The same for each stream of a mesh.
@@ -60,7 +58,7 @@ impl Lanes {
     }
 
     pub fn queue_depth(&self) -> usize {
-        self.tallies[0].lock().queue_depth
+        self.tallies[0].lock().grants.queue_depth
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -83,11 +81,10 @@ impl Lanes {
         survey
     }
 
-    /// Foreign packets since the latest run, unless the last of them is long past.
-    pub(crate) fn foreign(&self, now: Duration) -> Foreign {
+    /// Recent foreign packets that no run has reported.
+    pub fn foreign(&self, now: Duration) -> Foreign {
         let foreign = self.tallies[0].lock().foreign;
-        let recent = foreign.packets > 0 && now < foreign.latest + FOREIGN_MEMORY;
-        let packets = if recent { foreign.packets - self.foreign_reported[0] } else { 0 };
+        let packets = foreign.recent(now).min(foreign.packets - self.foreign_reported[0]);
         Foreign { packets, steady: foreign.is_steady(now) }
     }
 
@@ -122,7 +119,7 @@ impl Lanes {
         for (lane, (tally, reported)) in (0..).zip(self.tallies.iter().zip(&mut self.foreign_reported)) {
             let mut tally = tally.lock();
             let foreign = tally.foreign.packets - std::mem::replace(reported, tally.foreign.packets);
-            lanes.push(LaneAccount { foreign, queue_depth: tally.queue_depth as u32 });
+            lanes.push(LaneAccount { foreign, queue_depth: tally.grants.queue_depth as u32 });
             let heard = tally.end(&counted);
             drop(tally);
             streams.extend(

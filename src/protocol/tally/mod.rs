@@ -67,7 +67,6 @@ pub struct Tally {
     session: Session,
     /// What this process sends, if the adapter loops it back.
     own: Option<RunId>,
-    queue_depth: usize,
     streams: Vec<Stream>,
     places: HashMap<(RunId, u16), usize>,
     /// The stream that most likely owns the next packet.
@@ -82,7 +81,6 @@ impl Tally {
         Self {
             session,
             own,
-            queue_depth: grants.queue_depth(),
             grants,
             streams: Vec::new(),
             places: HashMap::new(),
@@ -115,7 +113,7 @@ impl Tally {
             let Some(packet) = unusual else { break };
             self.take_unusual(now, packet.bytes(), packet.source(), &mut notify);
         }
-        let backlog = backlog.min(self.queue_depth);
+        let backlog = backlog.min(self.grants.queue_depth);
         // An older stream has seen every backlog that a newer one has.
         let newer = self.streams.iter_mut().rev().take_while(|stream| stream.peak_backlog < backlog);
         newer.for_each(|stream| stream.peak_backlog = backlog);

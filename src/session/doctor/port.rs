@@ -10,7 +10,7 @@ use crate::{
     rdma::{Device, PortState},
     report::units,
     session::{
-        endpoint::listeners::ReceiveQueues,
+        listeners::ReceiveQueues,
         membership, queues,
         station::{Setup, Station},
         unblock,

@@ -5,10 +5,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    control::{ControlPort, ControlQueues},
-    listeners::{Listening, ReceiveQueues},
-};
+use super::control::{ControlPort, ControlQueues};
 use crate::{
     datapath::{blast::DataQp, listen::Addresses},
     diagnosis::{Finding, host},
@@ -20,6 +17,7 @@ use crate::{
     rdma::{self, Destination, QueuePair, RecvRing, Shape},
     session::{
         Result,
+        listeners::{Listening, ReceiveQueues},
         membership::Membership,
         queues::{self, Share},
         station::Station,
@@ -38,6 +36,7 @@ pub struct Needs {
     /// Set where this end may be a source.
     pub parameters: Option<Parameters>,
     pub block_loopback: bool,
+    pub send_only: bool,
     pub listening: Option<Listening>,
     /// The receive loops answer other sources than the leader.
     pub answers_every_source: bool,
@@ -47,12 +46,6 @@ pub struct Needs {
     pub peers: usize,
     /// How long to ask an SA that does not list a port.
     pub sa_patience: Duration,
-}
-
-impl Needs {
-    pub(super) fn is_send_only(&self) -> bool {
-        self.parameters.as_ref().is_some_and(|parameters| parameters.send_only)
-    }
 }
 
 pub struct Queues {
@@ -119,6 +112,9 @@ pub struct Link {
     pub groups: Arc<[Destination]>,
     proof_bytes: usize,
     pub membership: Membership,
+    /// Held beside a send-only membership while a follower shares the port, and left after it. OpenSM keeps a group
+    /// for good if its only port gives up the full membership first (`osm_mgrp_remove_port`).
+    pub full_membership: Option<Membership>,
 }
 
 impl Link {
@@ -137,6 +133,7 @@ impl Link {
             groups: Self::destinations(station, &membership, needs)?.into(),
             proof_bytes: needs.parameters.as_ref().map_or(0, |parameters| parameters.size_bytes as usize),
             membership,
+            full_membership: None,
         })
     }
 

@@ -4,7 +4,6 @@
 mod control;
 mod details;
 mod link;
-pub mod listeners;
 mod recovery;
 mod senders;
 mod trial_groups;
@@ -19,7 +18,6 @@ use std::{
 use details::Followed;
 pub use link::Needs;
 use link::{Link, Queues};
-use listeners::Listeners;
 use recovery::{Fault, TurnError};
 use senders::Senders;
 use tokio::{sync::oneshot, task::JoinSet};
@@ -27,6 +25,8 @@ use trial_groups::TrialGroups;
 
 use super::{
     Result, Stop,
+    guard::Sentinel,
+    listeners::Listeners,
     membership::Membership,
     process::Process,
     sa_watch::SaWatch,
@@ -49,6 +49,8 @@ use crate::{
 
 /// RoCE has no event for a lost link, so the port is asked.
 const PORT_CHECK_GAP: Duration = Duration::from_millis(200);
+/// A sender that is ready sooner than this spends no time on a QP that listens for other programs.
+const SENTINEL_DELAY: Duration = Duration::from_millis(100);
 const MAX_NOTES: usize = 16;
 
 /// The result of work that ran beside the loop.
@@ -88,6 +90,8 @@ pub struct Endpoint<'a, 'p> {
     senders: Senders,
     trials: HashMap<RunId, TrialGroups>,
     listeners: Option<Listeners>,
+    /// While a source without listeners probes. `Some(None)` if the adapter had no room for it.
+    sentinel: Option<Option<Sentinel>>,
     /// `None` after an outage that did not end.
     link: Option<Link>,
 }
@@ -109,7 +113,7 @@ impl<'a, 'p> Endpoint<'a, 'p> {
         let (mut sa, timer, name) =
             (SaWatch::open(station, needs.sa_patience)?, Timer::new()?, station.setup.groups[0]);
 
-        let joining = Membership::join(station, &station.setup.groups, needs.is_send_only());
+        let joining = Membership::join(station, &station.setup.groups, needs.send_only);
         let membership = process.interrupt.guard(joining).await?;
         let joined_at = match &mut listeners {
             Some(listeners) => listeners.follow(station, &membership)?,
@@ -145,6 +149,7 @@ impl<'a, 'p> Endpoint<'a, 'p> {
             senders: Senders::default(),
             trials: HashMap::new(),
             listeners,
+            sentinel: None,
         };
         endpoint.name_credit_qp();
         Ok(endpoint)
@@ -229,7 +234,10 @@ impl<'a, 'p> Endpoint<'a, 'p> {
         }
         let mut result = self.check_blast();
         self.node.set_listing(listing);
+        self.keep_watch();
         self.node.tick(now());
+        // It would hear the whole blast.
+        self.sentinel.take_if(|_| !self.node.must_keep_watch());
         while let Some(action) = self.node.next_action() {
             result = result.and(self.carry_out(action));
         }
@@ -243,12 +251,40 @@ impl<'a, 'p> Endpoint<'a, 'p> {
         result
     }
 
+    fn keep_watch(&mut self) {
+        let is_due =
+            self.node.must_keep_watch() && self.listeners.is_none() && now() >= self.joined_at + SENTINEL_DELAY;
+        let Some(link) = self.link.as_ref().filter(|_| is_due) else { return };
+        if let Some(sentinel) =
+            self.sentinel.get_or_insert_with(|| Sentinel::start(&self.process.station, &link.membership).ok())
+        {
+            self.node.hear_others(now(), sentinel.heard());
+        }
+    }
+
+    /// For a send-only member on InfiniBand whose port a follower shares. Later joins are full ones.
+    pub async fn hold_full_membership(&mut self) -> Result<()> {
+        if self.group.mlid.is_some() && std::mem::take(&mut self.needs.send_only) {
+            let station = self.process.station.clone();
+            let full = self.during(Membership::join(&station, &station.setup.groups, false)).await??;
+            if let Some(link) = &mut self.link {
+                link.full_membership = Some(full);
+            }
+        }
+        Ok(())
+    }
+
     fn carry_out(&mut self, action: Action) -> std::result::Result<(), TurnError> {
         match (action, &mut self.link) {
             (Action::Probe(run, probe), Some(link)) => link.probe(run, probe)?,
             (Action::Multicast(run, message), Some(link)) => link.control.multicast(&link.groups[0], run, message)?,
             (Action::Unicast(peer, run, message), Some(link)) => link.control.unicast(peer, run, message)?,
-            (Action::Probe(..) | Action::Multicast(..) | Action::Unicast(..), None) => {}
+            (Action::Resize(depth), Some(link)) => {
+                if let Some(listeners) = &mut self.listeners {
+                    listeners.resize(&self.process.station, &link.membership, depth)?;
+                }
+            }
+            (Action::Probe(..) | Action::Multicast(..) | Action::Unicast(..) | Action::Resize(_), None) => {}
             (Action::TrialProbe(run, probe), _) => self.send_trial_probe(run, probe)?,
             (Action::Obey(run, order), _) => self.obey(run, order),
             (Action::AskSa(port), _) => self.sa.confirm(self.group.mgid, &port),

@@ -68,7 +68,7 @@ impl Endpoint<'_, '_> {
         };
         self.process.observer.note(&format!("{kind}; joining again"));
         // The LIDs and MAC addresses in the old handles may have changed.
-        self.link = None;
+        (self.sentinel, self.link) = (None, None);
         self.addresses.lock().clear();
         let mut interrupt = self.process.interrupt.clone();
         let rejoined = interrupt.guard(self.rejoin(patience)).await;
@@ -115,7 +115,7 @@ impl Endpoint<'_, '_> {
 
     async fn rebuild(&mut self) -> Result<()> {
         let station = &self.process.station;
-        let membership = Membership::join(station, &station.setup.groups, self.needs.is_send_only()).await?;
+        let membership = Membership::join(station, &station.setup.groups, self.needs.send_only).await?;
         // Receiving QPs that still work are kept, so that a rejoin drops nothing.
         let broken = self.listeners.as_mut().is_some_and(|listeners| listeners.stop_if_broken());
         let (queues, receiving) = Queues::open(station, &self.needs, broken, &mut Vec::new())?;

@@ -33,7 +33,7 @@ impl Endpoint<'_, '_> {
             OrderKind::Join => {
                 let (destinations, attached) = Default::default();
                 self.trials.insert(run, TrialGroups { order, destinations, attached, membership: None });
-                let (station, send_only) = (self.process.station.clone(), self.needs.is_send_only());
+                let (station, send_only) = (self.process.station.clone(), self.needs.send_only);
                 self.background.spawn(async move {
                     let joined = Membership::join(&station, &order.group_names().unwrap_or_default(), send_only).await;
                     Finished::TrialJoin(run, order, joined.map(Box::new))

@@ -24,6 +24,7 @@ pub fn open(options: &Options, console: &dyn Console) -> Result<Station> {
         bind: bind.map(|address| address.to_string()),
         port_space: options.port_space,
         groups: vec![options.group],
+        is_named: true,
         qps: options.qps,
         session: None,
         cpus: Vec::new(),

@@ -9,14 +9,13 @@ use switch_watch::{Sighting, SwitchWatch, Watching};
 use super::{
     Result, conclude,
     endpoint::Endpoint,
+    guard,
     lead::{self, leader},
     process::Process,
     sa_watch::SaWatch,
-    unblock,
 };
 use crate::{
-    diagnosis::{Finding, settle},
-    fabric::membership::Sa,
+    diagnosis::{Finding, settle, sharing},
     model::{GroupName, JoinOrder, Lid, LinkLayer, Port, Standing},
     protocol::{
         action::{Event, Refusal, TrialTimes},
@@ -24,7 +23,7 @@ use crate::{
             Schedule,
             trials::{TrialPlan, Trials},
         },
-        message::NextRun,
+        message::{Foreign, NextRun},
     },
     report::{
         Report, Role, SaStatus, micros,
@@ -37,6 +36,8 @@ pub struct Options {
     pub plan: TrialPlan,
     /// Taken in turn from a random one, so that two users of one range seldom meet.
     pub range: Vec<GroupName>,
+    /// The user chose the range, so it may hold someone else's groups.
+    pub is_named: bool,
     pub watch_switches: bool,
     pub run: lead::Options,
 }
@@ -60,7 +61,13 @@ pub async fn run(process: &mut Process<'_>, options: &Options) -> anyhow::Result
     let (mut draft, port) = (process.draft(Role::Settle), process.station.local.port.clone());
     draft.report.gates = Some(options.run.gates);
     let schedule = |run| Schedule::Trials(Box::new(Trials::new(run, port, options.plan)));
-    let mut endpoint = match options.run.open(process, schedule).await {
+    let opened = async {
+        if !options.run.share_group {
+            guard::refuse_well_known(&options.range)?;
+        }
+        options.run.open(process, schedule).await
+    };
+    let mut endpoint = match opened.await {
         Ok(endpoint) => endpoint,
         Err(stop) => return Ok(conclude(draft, Err(stop))?.report),
     };
@@ -128,23 +135,25 @@ impl Watches {
         Ok(())
     }
 
-    /// The first of the next groups that the SA does not know. One that exists may be someone's live feed.
+    /// The first of the next groups that the SA does not know. Where it cannot tell, those in which nothing is heard.
     async fn fresh_groups(&mut self, endpoint: &mut Endpoint<'_, '_>, options: &Options) -> Result<GroupName> {
-        let blocks: Vec<_> = options.range.chunks_exact(options.plan.groups.into()).collect();
+        let (blocks, station): (Vec<_>, _) =
+            (options.range.chunks_exact(options.plan.groups.into()).collect(), endpoint.process.station.clone());
         for index in (self.next_group.unwrap_or_default()..).take(blocks.len()) {
-            let (block, station) = (blocks[index % blocks.len()], endpoint.process.station.clone());
-            let mgids = block.iter().filter_map(|group| group.mgid_beside(endpoint.group().mgid));
-            let mgids: Vec<_> = mgids.filter(|_| self.asks_sa).collect();
-            let any_exists = move || {
-                let Ok(mut sa) = Sa::open(&station.local, &station.setup.keys) else { return false };
-                mgids.into_iter().any(|mgid| matches!(sa.group(mgid), Ok(Some(_))))
+            let block = blocks[index % blocks.len()];
+            let exists = if self.asks_sa { endpoint.during(guard::exist(&station, block)).await? } else { None };
+            let is_taken = match exists {
+                Some(exists) => exists,
+                None if !options.is_named || options.run.share_group => false,
+                // A join that is refused is the trial's to report.
+                None => endpoint.during(guard::listen(&station, block)).await?.is_ok_and(Foreign::forbids_start),
             };
-            if !self.asks_sa || !endpoint.during(unblock(any_exists)).await? {
+            if !is_taken {
                 self.next_group = Some(index + 1);
                 return Ok(block[0]);
             }
         }
-        Err(settle::no_fresh_group().into())
+        Err(sharing::no_fresh_group().into())
     }
 
     async fn finish_watches(&mut self, patience: Duration) -> Vec<Sighting> {

@@ -2,11 +2,13 @@
 
 use std::{
     collections::HashMap,
+    ops::RangeInclusive,
     sync::{Arc, atomic::Ordering::Relaxed},
     thread::JoinHandle,
     time::Duration,
 };
 
+use nix::unistd::geteuid;
 use tokio::sync::mpsc;
 
 use crate::{
@@ -27,7 +29,7 @@ use crate::{
     session::{
         Result,
         membership::{Joined, Membership},
-        queues::Share,
+        queues::{Share, memlock_bytes},
         station::Station,
     },
 };
@@ -37,6 +39,11 @@ const DEPTH: usize = 4096;
 const LEAST_DEPTH: usize = 1200;
 /// All receive buffers together, which leaves room under an 8 MiB memlock limit for the rest.
 const BUFFER_BYTES: usize = 6 << 20;
+/// For runs that a deep queue helps.
+const DEEPEST: usize = 16_384;
+const DEEPEST_BYTES: usize = 48 << 20;
+/// What the usual queues pin, which stay until the deep ones are made.
+const USUAL_PINNED_BYTES: usize = 12 << 20;
 const ANSWER_DEPTH: usize = 64;
 /// Control packets on their way from the threads. More are dropped, and repeated by the protocol.
 const FORWARDED: usize = 4096;
@@ -51,12 +58,27 @@ pub struct Listening {
     pub queue_depth: Option<usize>,
 }
 
+impl Listening {
+    /// From the depth that the lanes were made with to the deepest that memlock may allow.
+    pub fn depths(&self, station: &Station, lanes: &Lanes) -> RangeInclusive<usize> {
+        // The limit does not hold for root, unless it has lost CAP_IPC_LOCK.
+        let limit = memlock_bytes().filter(|_| !geteuid().is_root()).map_or(usize::MAX, |bytes| bytes as usize);
+        let deepest = depth_within(station, DEEPEST_BYTES.min(limit.saturating_sub(USUAL_PINNED_BYTES)));
+        let deepest = deepest.min(DEEPEST).min(station.limits.queue_depth);
+        lanes.queue_depth()..=lanes.queue_depth().max(if self.queue_depth.is_some() { 0 } else { deepest })
+    }
+}
+
+fn depth_within(station: &Station, bytes: usize) -> usize {
+    bytes / usize::from(station.setup.qps) / (station.local.mtu_bytes as usize + 4 * GRH_BYTES)
+}
+
 pub struct ReceiveQueues(Vec<(SendRing, RecvRing)>);
 
 impl ReceiveQueues {
     pub fn open(station: &Station, depth: Option<usize>, share: Share) -> rdma::Result<Self> {
         let (qps, mtu_bytes) = (usize::from(station.setup.qps), station.local.mtu_bytes as usize);
-        let depth = depth.unwrap_or((BUFFER_BYTES / qps / (mtu_bytes + 4 * GRH_BYTES)).clamp(LEAST_DEPTH, DEPTH));
+        let depth = depth.unwrap_or(depth_within(station, BUFFER_BYTES).clamp(LEAST_DEPTH, DEPTH));
         let shape = Shape {
             send_depth: share.of(ANSWER_DEPTH),
             send_bytes: ANSWER_BYTES,
@@ -80,6 +102,8 @@ pub struct Listeners {
     pairs: Vec<Arc<QueuePair>>,
     attached: HashMap<(Gid, Lid), Vec<Attachment>>,
     threads: Vec<JoinHandle<()>>,
+    /// False once the host has refused other queues.
+    can_resize: bool,
 }
 
 impl Listeners {
@@ -103,6 +127,7 @@ impl Listeners {
             pairs: Vec::new(),
             attached: HashMap::new(),
             threads: Vec::new(),
+            can_resize: true,
         };
         listeners.spawn(station, queues)?;
         let lanes = Lanes::new(listeners.tallies.clone());
@@ -124,6 +149,7 @@ impl Listeners {
         let (outbox, notices) = mpsc::channel(FORWARDED);
         self.notices = notices;
         for (lane, ((answers, ring), tally)) in queues.0.into_iter().zip(self.tallies.clone()).enumerate() {
+            tally.lock().grants.queue_depth = ring.depth();
             self.pairs.push(ring.queue_pair().clone());
             let (echoes_as, signals) = ((lane == 0).then_some(self.id), Signals::new()?);
             self.signals.push(signals.clone());
@@ -152,6 +178,19 @@ impl Listeners {
             Ok(now())
         };
         membership.groups.iter().map(attach).collect()
+    }
+
+    /// What waits in the old queues is dropped.
+    pub fn resize(&mut self, station: &Station, membership: &Membership, depth: usize) -> Result<()> {
+        match self.can_resize.then(|| ReceiveQueues::open(station, Some(depth), Share::FULL)) {
+            Some(Ok(queues)) => {
+                self.stop();
+                self.spawn(station, queues)?;
+                self.follow(station, membership)?;
+            }
+            _ => self.can_resize = false,
+        }
+        Ok(())
     }
 
     pub fn wake(&self) {
