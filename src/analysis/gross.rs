@@ -14,7 +14,7 @@ const SHARE_OF_LOWEST: f64 = 2.0 / 3.0;
 const TIMES_USUAL: f64 = 100.0;
 const SHARE_OF_USUAL: f64 = 0.05;
 /// A loss this far above the baseline's worst is gross, even if it is not several times as much. In percent.
-const ALWAYS_GROSS_LOSS: f64 = 25.0;
+const ALWAYS_GROSS_LOSS: f64 = 50.0;
 /// One run alone must lose this much more still, in percent.
 const LONE_LOSS: f64 = 1.0;
 /// Fewer lost messages are never gross, however short the run.

@@ -106,15 +106,20 @@ impl Blast {
     /// to the end of its last period, as N messages at a rate of R take N/R.
     pub fn total(&self) -> Total {
         let span = self.began.map_or(Duration::ZERO, |began| self.ended.saturating_sub(began));
-        Total { messages: self.sent_to_all(), span }
+        Total { messages: self.next_number(), span }
     }
 
     /// How long the messages that were sent would take at `--rate`.
     pub fn time_on_schedule(&self) -> Option<Duration> {
-        self.pacer.map(|pacer| pacer.time_for(self.sent_to_all() - self.unsent))
+        self.pacer.map(|pacer| pacer.time_for(self.sent()))
     }
 
-    fn sent_to_all(&self) -> u64 {
+    /// To each group.
+    pub fn sent(&self) -> u64 {
+        self.next_number() - self.unsent
+    }
+
+    fn next_number(&self) -> u64 {
         self.streams.last().map_or(0, |stream| stream.next)
     }
 
@@ -139,8 +144,8 @@ impl Blast {
         let stop_at = self.begin(now());
         let mut idle_since = None;
         loop {
-            let (sent, time) = (self.sent_to_all(), now());
-            around.gauge.sent.store(sent - self.unsent, Relaxed);
+            let (sent, time) = (self.next_number(), now());
+            around.gauge.sent.store(self.sent(), Relaxed);
             let is_stopped = around.gauge.stop.load(Relaxed);
             if sent < self.count && !is_stopped {
                 self.note_lateness(time, sent);
@@ -171,7 +176,7 @@ impl Blast {
     /// Starts the schedule, or starts it again after an outage. Returns when the blast must stop.
     fn begin(&mut self, now: Duration) -> Duration {
         let (resumes, began) = (self.began.is_some(), *self.began.get_or_insert(now));
-        let (sent, stop_at) = (self.sent_to_all(), self.duration.map_or(Duration::MAX, |duration| began + duration));
+        let (sent, stop_at) = (self.next_number(), self.duration.map_or(Duration::MAX, |duration| began + duration));
         if let Some(pacer) = &mut self.pacer {
             // What fell due meanwhile is not sent late, which would be a burst. The receivers count it as lost.
             let missed = if resumes { pacer.due_by(now.min(stop_at)) - pacer.burst } else { 0 };

@@ -81,7 +81,7 @@ impl GroupName {
     pub fn is_well_known(self) -> bool {
         // RFC 5771's two control blocks, and the relative addresses of RFC 2365, such as SSDP's.
         let is_reserved = |address: Ipv4Addr| matches!(address.octets(), [224, 0, 0 | 1, _] | [239, 255, 255, _]);
-        // RFC 4291: permanent groups such as all-nodes, and solicited-node.
+        // RFC 4291: the link's permanent groups, such as all-nodes, and solicited-node.
         let is_permanent = |group_id: u128| group_id < 1 << 17 || group_id >> 24 == 0x1ff;
         let bits = match self {
             Self::Address(IpAddr::V4(address)) => return is_reserved(address),
@@ -93,8 +93,8 @@ impl GroupName {
             0x401b | 0x4001 => {
                 low_80 >> 32 == 0 && is_reserved(Ipv4Addr::from_bits(bits as u32 & 0x0fff_ffff | 0xe000_0000))
             }
-            0x601b | 0x6001 => is_permanent(low_80),
-            _ => bits >> 116 == 0xff0 && is_permanent(bits & ((1 << 112) - 1)),
+            0x601b => is_permanent(low_80),
+            _ => matches!(bits >> 112, 0xff01 | 0xff02) && is_permanent(bits & ((1 << 112) - 1)),
         }
     }
 
@@ -183,7 +183,7 @@ mod tests {
         let by_address = |text: &str| GroupName::Address(text.parse().unwrap()).is_well_known();
         let by_mgid = |text: &str| GroupName::Mgid(Gid(text.parse().unwrap())).is_well_known();
         assert!(
-            ["224.0.0.1", "224.0.1.129", "239.255.255.250", "ff02::1", "ff05::1:3", "ff02::1:ff12:3456"]
+            ["224.0.0.1", "224.0.1.129", "239.255.255.250", "ff02::1", "ff02::1:2", "ff02::1:ff12:3456"]
                 .map(by_address)
                 == [true; 6]
         );

@@ -28,6 +28,8 @@ pub enum Action {
         /// Set when each message must be claimed from it first.
         window: Option<SharedWindow>,
     },
+    /// A follower is on the leader's port, and so has the same entry in the SA.
+    ShareMembership,
     /// Replace the receive queues by ones of this depth, if the host allows.
     Resize(usize),
     /// Have every receive loop poll twice.
@@ -52,8 +54,6 @@ pub enum Action {
 pub enum Event {
     /// A receiver answered from the leader's own port.
     LocalReceiver(Port),
-    /// A follower shares the leader's entry in the SA.
-    SharedMembership,
     /// This leader's `--expect` named only other hosts.
     NotWanted(Port),
     /// A leader was heard, but it never answered.

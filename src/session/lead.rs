@@ -189,7 +189,6 @@ pub async fn measure<'a, 'p>(
                 draft.findings.extend(finding);
                 Ok(())
             }
-            Ok(Some(Event::SharedMembership)) => endpoint.hold_full_membership().await,
             Ok(Some(event)) => on_event(endpoint, event).await,
             Err(stop) => Err(stop),
         };

@@ -31,6 +31,8 @@ pub struct Membership {
     wakeup: Wakeup,
     channel: Arc<EventChannel>,
     id: CmId,
+    /// Leaves after `id`.
+    full_id: Option<CmId>,
     pub groups: Vec<Joined>,
     pub asked_at: Duration,
 }
@@ -49,7 +51,8 @@ impl Membership {
     ) -> Result<Self> {
         let channel = EventChannel::open()?;
         let id = station.adapter.bind(&channel)?;
-        let mut membership = Self { wakeup: Wakeup::new(&channel)?, channel, id, groups: Vec::new(), asked_at: now() };
+        let mut membership =
+            Self { wakeup: Wakeup::new(&channel)?, channel, id, full_id: None, groups: Vec::new(), asked_at: now() };
         match membership.join_all(names, send_only).await? {
             None => Ok(membership),
             Some((index, errno)) => {
@@ -85,6 +88,13 @@ impl Membership {
         }
         self.groups = joined.into_iter().flatten().collect();
         Ok(None)
+    }
+
+    /// Adds a share in the full membership that another process on this port holds, to outlast a send-only one. OpenSM
+    /// keeps a group for good if its only port gives up the full membership first (`osm_mgrp_remove_port`).
+    pub fn hold_full(&mut self, station: &Station) -> Result<()> {
+        let id = self.full_id.insert(station.adapter.bind(&self.channel)?);
+        Ok(station.setup.groups.iter().enumerate().try_for_each(|(token, &name)| id.join(name, false, token))?)
     }
 
     /// The next join or refusal.

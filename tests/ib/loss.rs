@@ -106,7 +106,8 @@ fn a_starved_receiver_is_blamed_and_not_the_fabric() {
         let drops = counter(&report, RECEIVER, "out_of_buffer").delta.unwrap();
         assert_evidence(&report, RECEIVER, "loss_in_receiver_queue", &format!("out_of_buffer +{drops} on h1-2"));
         // The port also counts the probes and control messages that it dropped.
-        assert!((1..=drops).contains(&delivery_to(&report, RECEIVER).lost.unwrap()));
+        let delivery = delivery_to(&report, RECEIVER);
+        assert!((1..=drops).contains(&delivery.lost.unwrap()) && delivery.lost_in_receiver == delivery.lost);
         assert_eq!(delivery_to(&report, "h1-0").lost, Some(0));
         assert_evidence(&starved.finish().report(1), RECEIVER, "loss_in_receiver_queue", "own queue");
     });

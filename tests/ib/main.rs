@@ -2,6 +2,7 @@
 
 mod checkup;
 mod doctor;
+mod flow;
 mod groups;
 mod hosts;
 #[path = "../support/ib.rs"]
@@ -13,12 +14,14 @@ mod mckey;
 mod mesh;
 mod nightly;
 mod outages;
+mod outputs;
 mod package;
 #[path = "../support/probe.rs"]
 mod probe;
 mod refusals;
 mod series;
 mod settle;
+mod sharing;
 mod snapshots;
 mod sweep;
 mod trace;

@@ -52,8 +52,8 @@ fn every_sender_reaches_every_other_rank() {
         assert!(mesh.ranks[0].leaf_lid == mesh.ranks[4].leaf_lid && mesh.ranks[0].leaf_lid != mesh.ranks[1].leaf_lid);
 
         let report = finish(start(8, "--senders 1,4-6 --all-at-once"), 0);
-        assert_eq!((report.mesh.unwrap().senders, report.sent.unwrap().messages), (vec![1, 4, 5, 6], 1000));
-        assert!(report.deliveries.len() == 28 && report.deliveries.iter().all(|delivery| delivery.received == 250));
+        assert_eq!((report.mesh.unwrap().senders, report.sent.unwrap().messages), (vec![1, 4, 5, 6], 4000));
+        assert!(report.deliveries.len() == 28 && report.deliveries.iter().all(|delivery| delivery.received == 1000));
     });
 }
 

@@ -53,7 +53,7 @@ fn job(folder: &Path, blast: &str) -> Command {
 #[test]
 fn the_first_night_makes_the_baseline_and_a_lossy_night_is_red() {
     in_lab(Lab::small(), || {
-        let (folder, blast) = (job_folder(), "--count 1000 --max-loss 100%");
+        let (folder, blast) = (job_folder(), "--count 1000 --max-loss 5%");
         assert_has(&probe::run(&mut job(folder.path(), blast)).expect(0).stdout, "PASS: ");
         labctl(&["loss", RECEIVER, "2"]);
         let second = probe::run(&mut job(folder.path(), blast));

@@ -21,7 +21,9 @@ fn outlive(rejoining: &[&str], disturb: impl FnOnce()) -> Report {
     let report = blast.report(130);
 
     let delivery = delivery_to(&report, RECEIVER);
-    assert_eq!(delivery.expected, Some(report.sent.as_ref().unwrap().messages));
+    let sent = report.sent.as_ref().unwrap();
+    assert_eq!(delivery.expected, Some(sent.messages + sent.unsent.unwrap()));
+    assert!(delivery.lost >= sent.unsent);
     assert_eq!(delivery.lost_at_end, Some(0));
     assert_eq!(Some(report.outages.iter().map(|outage| outage.lost).sum()), delivery.lost, "{:?}", report.outages);
     assert!(report.outages.iter().all(|outage| outage.start_us > 0 && outage.length_us > 0));
@@ -78,18 +80,18 @@ fn the_receivers_port_flaps() {
 #[test]
 fn the_senders_port_flaps() {
     in_lab(Lab::small(), || {
-        assert_eq!(causes(&outlive(&[SENDER], || flap(SENDER))), [Cause::SenderPortDown]);
+        let report = outlive(&[SENDER], || flap(SENDER));
+        assert_eq!(causes(&report), [Cause::SenderPortDown]);
+        assert_has(&finding(&report, "messages_unsent").message, "count as lost");
     });
 }
 
 #[test]
 fn a_run_that_had_an_outage_ends_by_itself_and_is_judged_by_its_gates() {
     in_lab(Lab::small(), || {
-        start_sm("h1-0");
         let receiver = recv(RECEIVER, "");
-        let blast = Blast::start("--duration 4s --rate 1000 --max-outage 1min --max-loss 100%");
+        let blast = Blast::start("--duration 4s --rate 100 --max-outage 1min --max-loss 99%");
         flap(RECEIVER);
-        kill_sm("h0-0");
         let report = blast.report(0);
         assert_eq!(report.outages[0].cause, Cause::ReceiverPortDown);
         assert_eq!(receiver.finish().report(0).deliveries, report.deliveries);

@@ -153,3 +153,10 @@ fn runs_that_never_begin_neither_fill_a_receiver_nor_suspend_its_timeout() {
     now += TIMEOUT;
     assert_eq!((turn(&mut node, now), node.follower.unwrap().exit), (1000, Some(Exit::NobodyCame)));
 }
+
+#[test]
+fn unanswered_probes_back_off() {
+    let world = Scenario { hosts: 1, ..CALM }.play(1);
+    // Each e-fold of the wait past 100 ms takes a hundred probes.
+    assert!((600..750).contains(&world.hosts[0].probes) && world.hosts[0].control_packets < 10);
+}

@@ -439,6 +439,7 @@ impl World {
                 assert!(host.report.replace(draft.conclude().report).is_none(), "one run ended twice");
             }
             Action::AskSa(_)
+            | Action::ShareMembership
             | Action::WakeLanes
             | Action::Resize(_)
             | Action::Opened(_)

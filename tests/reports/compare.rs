@@ -131,3 +131,29 @@ fn meshes_are_compared_by_sender_and_by_receiver() {
     let compared = desk.save("a.jsonl", side(1000)).save("b.jsonl", side(500)).run("compare a.jsonl b.jsonl --json");
     assert_eq!(regressed(compared.expect(1)), [("h1-2".into(), "throughput".into(), -50)]);
 }
+
+#[test]
+fn runs_on_both_sides_leave_the_baseline_unless_they_are_all_of_it() {
+    let (desk, slower) = (Desk::new(), runs("b", |report| scale(report, "messages_per_s", 0.8)));
+    desk.save("nights/2.jsonl", lines(&slower));
+    assert_has(&desk.run("compare nights nights/2.jsonl").expect(0).stdout, "the baseline has no others");
+    desk.save("nights/1.jsonl", lines(&runs("a", |_| {})));
+    assert_has(&desk.run("compare nights nights/2.jsonl").expect(1).stdout, "10 runs stood on both sides, and left");
+}
+
+#[test]
+fn a_baseline_from_before_open_loop_fits_either_blast() {
+    let blast = |side, open_loop: bool| runs(side, |report| report["parameters"]["open_loop"] = json!(open_loop));
+    assert_has(&compare(&blast("b", false), "").expect(0).stdout, "waits for its receivers");
+    compare(&blast("b", true), "").expect(0);
+    let desk = Desk::new();
+    desk.save("a.jsonl", lines(&blast("a", false))).save("b.jsonl", lines(&blast("b", true)));
+    assert_has(&desk.run("compare a.jsonl b.jsonl").expect(2).stderr, "open_loop");
+}
+
+#[test]
+fn one_run_that_loses_half_is_red_and_is_pointed_out() {
+    let mut current = runs("b", |_| {});
+    current[4]["deliveries"][0]["lost"] = json!(500);
+    assert_has(&compare(&current, "").expect(1).stdout, "grossly worse than the baseline in 1 of 10 runs");
+}

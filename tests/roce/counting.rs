@@ -122,6 +122,14 @@ fn a_starved_receiver_takes_the_blame_for_its_own_drops() {
     sh("sleep 0.5");
     receiver.signal(SIGCONT);
     let sent = sender.finish().report(1);
-    assert_eq!(sent.deliveries[0].queue_low_water, 0);
+    assert_eq!((sent.deliveries[0].queue_low_water, sent.deliveries[0].lost_in_receiver), (0, None));
     assert!(sent.findings.iter().any(|finding| finding.code.contains("receiver_queue")), "{:#?}", sent.findings);
+}
+
+#[test]
+#[ignore = "runs in the guest"]
+fn credits_keep_a_blast_within_a_small_queue() {
+    let _receiver = recv(2, "--queue-depth 64");
+    let sent = send("--count 1500 --qps 2", 0);
+    assert_eq!(sent.deliveries.iter().map(|delivery| delivery.received).collect::<Vec<_>>(), [1500, 1500]);
 }

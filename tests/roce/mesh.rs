@@ -46,3 +46,16 @@ fn a_rank_that_gets_no_unicast_is_named_and_hangs_nobody() {
         rank.finish().expect(1);
     }
 }
+
+#[test]
+#[ignore = "runs in the guest"]
+fn ranks_that_send_more_than_a_queue_holds_lose_nothing() {
+    let rank = |rank: u8| {
+        crate::probe::start(&mut crate::guest::on(
+            rank + 1,
+            &format!("mesh --rank {rank} --ranks 2 --all-at-once -C 5000"),
+        ))
+    };
+    let (leader, _other) = (rank(0), rank(1));
+    assert_eq!(leader.finish().report(0).sent.unwrap().messages, 10_000);
+}

@@ -35,7 +35,7 @@ fn both_ends_rejoin_after_a_link_flap() {
             (outages_of(host).map(|outage| outage.lost).sum::<u64>(), row.lost_at_end),
             (row.lost.unwrap(), Some(0))
         );
-        assert_eq!(&receiver.finish().report((row.lost > Some(0)).into()).deliveries[0], row);
+        assert_eq!(&receiver.finish().report(1).deliveries[0], row);
     }
     let lines: Vec<Interval> = finished.stdout.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     assert!(lines.len() >= 4 && lines.is_sorted_by_key(|line| line.sent));
@@ -51,7 +51,7 @@ fn a_membership_that_expires_for_want_of_a_querier_is_named() {
          tc filter add dev p2 parent 1: protocol ip u32 match ip protocol 2 0xff flowid 1:3",
         "ip link set sw type bridge mcast_membership_interval 26000; tc qdisc del dev p2 root",
     );
-    let sender = start_send("-m 239.1.0.9 --duration 7s --rate 100");
+    let sender = start_send("-m 239.1.0.9 --share-group --duration 7s --rate 100");
     eventually("the sender has joined", || sh("ip maddress show dev h1").contains("239.1.0.9"));
     let _receiver = recv(2, "-m 239.1.0.9");
     let sent = sender.finish().report(1);

@@ -26,6 +26,7 @@ fn side(rng: &mut Rng, noise: Noise, receivers: usize, factor: f64) -> Runs {
         let subject = Subject::Receiver(PortName { host: receiver.to_string(), device: String::new(), port: 1 });
         for metric in [Metric::Loss, Metric::Ready, Metric::Throughput] {
             let level = if receiver == 0 && metric == Metric::Throughput { 50.0 * factor } else { 50.0 };
+            let level = if metric == Metric::Loss { 1.0 } else { level };
             let values = (0..10).map(|_| level * (0.05 * noise(rng)).exp()).collect();
             series.samples.insert((subject.clone(), metric), values);
         }
@@ -92,8 +93,8 @@ fn gross_runs_are_red_among_good_ones() {
         (Metric::Ready, 4, 1000.0, Conclusion::Pass),
         (Metric::Throughput, 5, 0.5, Conclusion::Fail),
         (Metric::Throughput, 1, 0.01, Conclusion::Pass),
-        (Metric::Loss, 1, 2.0, Conclusion::Fail),
-        (Metric::Loss, 1, 1.2, Conclusion::Pass),
+        (Metric::Loss, 1, 10.0, Conclusion::Fail),
+        (Metric::Loss, 1, 2.0, Conclusion::Pass),
     ] {
         let (baseline, mut current) = (side(rng, normal, 1, 1.0), side(rng, normal, 1, 1.0));
         let samples = current.series.values_mut().flat_map(|series| &mut series.samples);

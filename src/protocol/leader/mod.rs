@@ -285,7 +285,7 @@ impl Leader {
         self.cue.crowd = self.crowd();
         let (port, standing) = (identity.port.clone(), self.roster.members()[index].standing);
         if port.gid == self.plan.terms.leader.gid {
-            out.push_back(Action::Tell(Event::SharedMembership));
+            out.push_back(Action::ShareMembership);
         }
         let trouble = match (&self.schedule, identity.place, standing) {
             (Schedule::Turns(turns), Some(place), _) if !self.roster.is_fixed() => {

@@ -95,7 +95,7 @@ fn credit_qp(station: &Station, needs: &Needs, share: Share) -> rdma::Result<Opt
         send_depth: 1,
         send_bytes: 0,
         usual_bytes: 0,
-        recv_depth: share.of((8 * needs.receivers).clamp(128, 512).min(station.limits.queue_depth)),
+        recv_depth: share.of((8 * needs.receivers).clamp(128, 256).min(station.limits.queue_depth)),
         recv_bytes: station.local.mtu_bytes as usize,
         block_loopback: false,
     };
@@ -112,9 +112,6 @@ pub struct Link {
     pub groups: Arc<[Destination]>,
     proof_bytes: usize,
     pub membership: Membership,
-    /// Held beside a send-only membership while a follower shares the port, and left after it. OpenSM keeps a group
-    /// for good if its only port gives up the full membership first (`osm_mgrp_remove_port`).
-    pub full_membership: Option<Membership>,
 }
 
 impl Link {
@@ -133,7 +130,6 @@ impl Link {
             groups: Self::destinations(station, &membership, needs)?.into(),
             proof_bytes: needs.parameters.as_ref().map_or(0, |parameters| parameters.size_bytes as usize),
             membership,
-            full_membership: None,
         })
     }
 

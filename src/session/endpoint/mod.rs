@@ -262,18 +262,6 @@ impl<'a, 'p> Endpoint<'a, 'p> {
         }
     }
 
-    /// For a send-only member on InfiniBand whose port a follower shares. Later joins are full ones.
-    pub async fn hold_full_membership(&mut self) -> Result<()> {
-        if self.group.mlid.is_some() && std::mem::take(&mut self.needs.send_only) {
-            let station = self.process.station.clone();
-            let full = self.during(Membership::join(&station, &station.setup.groups, false)).await??;
-            if let Some(link) = &mut self.link {
-                link.full_membership = Some(full);
-            }
-        }
-        Ok(())
-    }
-
     fn carry_out(&mut self, action: Action) -> std::result::Result<(), TurnError> {
         match (action, &mut self.link) {
             (Action::Probe(run, probe), Some(link)) => link.probe(run, probe)?,
@@ -284,6 +272,13 @@ impl<'a, 'p> Endpoint<'a, 'p> {
                     listeners.resize(&self.process.station, &link.membership, depth)?;
                 }
             }
+            (Action::ShareMembership, Some(link)) => {
+                // Later joins are full ones.
+                if self.group.mlid.is_some() && std::mem::take(&mut self.needs.send_only) {
+                    link.membership.hold_full(&self.process.station)?;
+                }
+            }
+            (Action::ShareMembership, None) => {}
             (Action::Probe(..) | Action::Multicast(..) | Action::Unicast(..) | Action::Resize(_), None) => {}
             (Action::TrialProbe(run, probe), _) => self.send_trial_probe(run, probe)?,
             (Action::Obey(run, order), _) => self.obey(run, order),

@@ -62,7 +62,7 @@ impl Senders {
             Arc::new(CreditQp { run, window, ring, wake_owner: Box::new(move || news.notify_one()) })
         });
         for (index, (mut blast, mut qp)) in self.blasts.drain(..).zip(link.data.drain(..)).enumerate() {
-            let gauge = Arc::new(Gauge::default());
+            let gauge = Arc::new(Gauge { sent: blast.sent().into(), ..Gauge::default() });
             let (shared, groups, news, credits) =
                 (gauge.clone(), link.groups.clone(), self.news.clone(), credits.clone());
             let thread = datapath::spawn("send", index, cpus, move || {
