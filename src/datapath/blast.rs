@@ -24,6 +24,9 @@ const CHAIN_WITH_ECHOES: usize = 8;
 const ECHO_PATIENCE: Duration = Duration::from_millis(250);
 /// How long the loop polls for a credit before it sleeps. An interrupt costs about as much.
 const CREDIT_SPIN: Duration = Duration::from_micros(50);
+/// A paced loop that is this late has lost its CPU to another thread. It then stops spinning for a while.
+const TIME_SLICE: Duration = Duration::from_micros(500);
+const CROWDED_FOR: Duration = Duration::from_secs(1);
 
 pub struct DataQp {
     pub sends: SendRing,
@@ -70,6 +73,8 @@ pub struct Blast {
     claimed: u64,
     /// When the loop last looked at the clock, or had last waited for credits.
     last_awake: Duration,
+    /// Until then the loop takes its CPU to be shared.
+    crowded_until: Duration,
     ended: Duration,
     pub sampler: Option<Sampler>,
     pub began: Option<Duration>,
@@ -94,6 +99,7 @@ impl Blast {
             streams: (0..parameters.groups).map(stream).collect(),
             claimed: 0,
             last_awake: Duration::ZERO,
+            crowded_until: Duration::ZERO,
             ended: Duration::ZERO,
             sampler: sampling.map(|(gap, receivers)| Sampler::new(gap, burst_gap, receivers)),
             began: None,
@@ -138,6 +144,7 @@ impl Blast {
         // Groups take turns by the chain. One group needs the clock and the stop flag less often.
         let is_plain = around.groups.len() == 1 && self.sampler.is_none() && self.pacer.is_none();
         let stride = if is_plain { chain.max(qp.sends.depth()) } else { chain } as u64;
+        wait::wake_on_time();
         if self.began.is_none() {
             self.claim(qp, around, 0)?;
         }
@@ -198,6 +205,9 @@ impl Blast {
         };
         let delay = pacer.give_up_lateness(time, sent);
         self.pauses.note(delay);
+        if delay >= TIME_SLICE {
+            self.crowded_until = time + CROWDED_FOR;
+        }
         self.sampler.iter_mut().for_each(|sampler| sampler.delayed(delay));
     }
 
@@ -283,7 +293,10 @@ impl Blast {
     }
 
     fn idle(&mut self, qp: &mut DataQp, remaining: Duration) -> rdma::Result<()> {
-        if self.sampler.is_none() {
+        let is_crowded = self.last_awake < self.crowded_until;
+        if let Some(pacer) = self.pacer.filter(|_| is_crowded && self.sampler.is_none()) {
+            wait::without_spinning(remaining.max(pacer.catch_up.min(TIME_SLICE) / 8));
+        } else if self.sampler.is_none() {
             wait::towards(remaining);
         } else if !take_echoes(self.run, &mut self.sampler, &mut qp.echoes)? {
             // Sleeping would add its wake-up to every round trip.

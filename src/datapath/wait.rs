@@ -5,7 +5,7 @@ use std::{hint, thread, time::Duration};
 use super::now;
 use crate::rdma::{self, SendRing};
 
-/// A sleep may overrun by the kernel's timer slack, 50 µs, and the wake-up.
+/// A sleep may overrun by the wake-up, which takes this long from a deep idle state.
 const SLEEP_OVERRUN: Duration = Duration::from_micros(100);
 /// A long wait is cut up, so that a request to stop is seen.
 const LONGEST_NAP: Duration = Duration::from_millis(20);
@@ -18,6 +18,17 @@ pub fn towards(remaining: Duration) {
         Some(nap) => thread::sleep(nap.min(LONGEST_NAP)),
         None => hint::spin_loop(),
     }
+}
+
+/// A thread that spins on a shared CPU gets half of it, in slices of milliseconds. One that sleeps runs when it wakes.
+pub fn without_spinning(remaining: Duration) {
+    thread::sleep(remaining.min(LONGEST_NAP));
+}
+
+/// Keeps the kernel from adding its usual 50 µs to this thread's sleeps.
+pub fn wake_on_time() {
+    // Without it, the pace is only less even.
+    let _ = nix::sys::prctl::set_timerslack(1);
 }
 
 /// Waits until at most `in_flight` sends are outstanding, calling `meanwhile` between polls.

@@ -12,6 +12,8 @@ pub struct Pacer {
     messages_per_s: f64,
     /// Messages that fall due together.
     pub burst: u64,
+    /// The lateness that is made up.
+    pub catch_up: Duration,
     /// When the message `first` is due.
     start: Duration,
     first: u64,
@@ -19,7 +21,9 @@ pub struct Pacer {
 
 impl Pacer {
     pub fn new(messages_per_s: f64, burst: u64) -> Self {
-        Self { messages_per_s, burst, start: Duration::ZERO, first: 0 }
+        let pacer = Self { messages_per_s, burst, catch_up: Duration::ZERO, start: Duration::ZERO, first: 0 };
+        // Two bursts stay half a period apart.
+        Self { catch_up: pacer.time_for(CATCH_UP_MESSAGES.max(burst / 2)).max(CATCH_UP_TIME), ..pacer }
     }
 
     pub fn start(&mut self, now: Duration, sequence: u64) {
@@ -53,8 +57,7 @@ impl Pacer {
     /// Moves the schedule back by the lateness of `sequence` that only a burst could make up, and returns that.
     #[inline]
     pub fn give_up_lateness(&mut self, now: Duration, sequence: u64) -> Duration {
-        let catch_up = self.time_for(CATCH_UP_MESSAGES).max(CATCH_UP_TIME);
-        let excess = now.saturating_sub(self.end_of(sequence)).saturating_sub(catch_up);
+        let excess = now.saturating_sub(self.end_of(sequence)).saturating_sub(self.catch_up);
         self.start += excess;
         excess
     }
@@ -76,7 +79,7 @@ mod tests {
     fn a_pause_releases_no_more_than_a_burst_and_the_catch_up() {
         for (burst, pause_ms) in [(1, 3), (1, 300), (100, 5000)] {
             let (mut pacer, now) = (Pacer::new(1000.0, burst), Duration::from_millis(pause_ms));
-            assert_eq!(pacer.give_up_lateness(now, 0).as_millis() as u64, pause_ms.saturating_sub(16));
+            assert_eq!(pacer.give_up_lateness(now, 0).as_millis() as u64, pause_ms.saturating_sub(16.max(burst / 2)));
             assert!(pacer.due_by(now) <= burst + CATCH_UP_MESSAGES);
         }
     }
