@@ -17,9 +17,9 @@ from results import Table, digits, spread, write
 BINARY = ROOT / "target/release/mcast-probe"
 SMALL, LARGE = "2 4 2", "36 18 18"
 # Flags for `send` and for `recv`. The first is how docs/compare.md says to watch throughput.
-PINNED = ["--duration 100ms --max-loss 100% --cpus 0", "--cpus 1"]
-BRIEF = ["--count 1M --max-loss 100%", ""]
-CAPPED = "--rate 200k --duration 50ms --max-loss 100%"
+PINNED = ["--duration 100ms --cpus 0", "--cpus 1"]
+BRIEF = ["--count 1M", ""]
+CAPPED = "--rate 200k --count 10k --max-loss 70%"
 CAP = "labctl cap h1-2 100000"
 WIDER = "throughput=10%"
 CUT = 0.2
@@ -113,8 +113,8 @@ class Case:
         is_time = self.metric == "ready"
         baseline, unit = statistics.median(self.median(side) for side, _ in self.pairs), " µs" if is_time else "%"
         figures = [digits(baseline), f"{self.noise():,.1f}{unit}", f"{self.change():+,.1f}{unit}"]
-        wider = self.red(f"loss=off,{WIDER}") if self.runs.startswith("unpaced") else ""
-        return [self.runs, self.cause, self.metric, *figures, self.red("" if is_time else "loss=off"), wider]
+        wider = self.red(WIDER) if self.runs.startswith("unpaced") else ""
+        return [self.runs, self.cause, self.metric, *figures, self.red("loss=off" if "capped" in self.runs else ""), wider]
 
 
 def speed(sides: Json) -> list[float]:

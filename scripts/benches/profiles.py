@@ -36,8 +36,9 @@ def profile(size: int, discarding: bool) -> Json:
         sender = ib_host("h0-1", "--discard chained")
     with tempfile.TemporaryDirectory() as folder:
         with receiver(sampled(server, f"{folder}/recv"), "") as process:
-            blast = sampled(sender, f"{folder}/send").probe(f"send --size {size} --duration 3s --max-loss 100%")
-            placement, _ = cores.placed(lambda: run(blast))
+            blast = sampled(sender, f"{folder}/send").probe(f"send --size {size} --duration 3s")
+            line, status = (f"{blast} --open-loop", 1) if discarding else (blast, 0)
+            placement, _ = cores.placed(lambda: run(line, (status,)))
             process.wait()
         threads = {"`send`": shares(f"{folder}/send", "send-0")}
         if discarding:

@@ -24,7 +24,7 @@ SENDING_KNOBS = [
     ["-t 64", "-t 1024"],
 ]
 KNOBS = [*SENDING_KNOBS, ["--recv_post_list 32 -r 4096", BATCHED_RECEIVES]]
-SEND_ONLY, TWO_QPS = "--send-only", "--qps 2 --cpus 0,1"
+SEND_ONLY, TWO_QPS, OPEN_LOOP = "--send-only", "--qps 2 --cpus 0,1", "--open-loop"
 LONGEST_INLINE = 188
 
 
@@ -52,8 +52,10 @@ def theirs(hosts: tuple[Host, Host], size: int, flags: str) -> list[float]:
 
 
 def ours(hosts: tuple[Host, Host], size: int, flags: str) -> list[float]:
+    """A blast that waits for its receiver must lose nothing."""
     with receiver(hosts[1], ""):
-        report = reports(hosts[0].probe(f"send --size {size} --duration 1s --max-loss 100% {flags}"))[0]
+        line = hosts[0].probe(f"send --size {size} --duration 1s {flags}")
+        report = reports(line, (0, 1) if OPEN_LOOP in flags else (0,))[0]
     return [report["sent"]["messages_per_s"], report["deliveries"][0]["messages_per_s"]]
 
 
@@ -96,14 +98,16 @@ def side_by_side(sizes: list[int], discarding: bool, rounds: int) -> Json:
 
     knobs, batched = (SENDING_KNOBS, BATCHED) if discarding else (KNOBS, f"{BATCHED} {BATCHED_RECEIVES}")
     tuned = {size: sorted({"", batched, best_flags(partial(tuned_for, size), size, knobs)}) for size in sizes}
-    variants = ["", *([SEND_ONLY] if in_guest else [TWO_QPS] if discarding else [])]
+    variants = ["", SEND_ONLY if in_guest else TWO_QPS if discarding else OPEN_LOOP]
+    # No credit comes for a message that was discarded.
+    always = OPEN_LOOP if discarding else ""
     measured: Json = {size: {"perftest": defaultdict(list), "ours": defaultdict(list)} for size in sizes}
     # Sizes take turns, so that each meets every placement.
     for _, size in itertools.product(range(rounds), sizes):
         for flags in tuned[size]:
             measured[size]["perftest"][flags].append(placed(partial(theirs, their_hosts, size, flags)))
         for flags in variants:
-            measured[size]["ours"][flags].append(placed(partial(ours, our_hosts, size, flags)))
+            measured[size]["ours"][flags].append(placed(partial(ours, our_hosts, size, f"{flags} {always}")))
     return measured
 
 
@@ -133,7 +137,7 @@ def instructions_in(profile: str) -> tuple[int, int]:
 
 
 def instructions(sizes: list[int]) -> Json:
-    """Start-up is counted in, and spread over millions of messages. A receiver is given more than it can take."""
+    """Start-up is counted in, and spread over millions of messages. A receiver is given all that it can take."""
     callgrind = "valgrind -q --tool=callgrind --compress-strings=no --compress-pos=no --callgrind-out-file=profile"
     sender, server = pair()
 
@@ -147,13 +151,12 @@ def instructions(sizes: list[int]) -> Json:
         row["perftest sending"] = each(sent[1])
         _, received = perftest(sender, server.through(callgrind), size, "", "-D 4 -f 0")
         row["perftest receiving"] = each(received[1])
-        blast = f"send --size {size} --duration 6s --max-loss 100%"
+        blast = f"send --size {size} --duration 6s"
         with receiver(server, ""):
-            report = reports(ib_host("h0-1", "--discard chained").through(callgrind).probe(blast))[0]
+            report = reports(ib_host("h0-1", "--discard chained").through(callgrind).probe(f"{blast} {OPEN_LOOP}"), (1,))[0]
         row["ours sending"] = each(report["sent"]["messages"])
-        # Paced, so that the few messages that fit come in long runs, as perftest's do from its deeper queue.
         with receiver(server.through(callgrind), "") as process:
-            report = reports(sender.probe(f"{blast} --rate 10M --burst 100000"))[0]
+            report = reports(sender.probe(blast))[0]
             process.wait()
         row["ours receiving"] = each(report["deliveries"][0]["received"])
     return measured

@@ -73,10 +73,11 @@ def delivering() -> Part:
             for tool, variants in row.items()
         }
         if (fewest := min(len(runs) for variants in there.values() for runs in variants.values())) >= FEWEST_RUNS:
-            for name, side in ("sent", SENT), ("received", RECEIVED):
-                rows.append([placement, size, name, str(fewest), *rate_cells(there, side, 1e-6)])
-    heading = ["Cores", "Bytes", "Side", "Runs, at least", *RATE_HEADING]
-    return measured, Table("Millions of messages a second, InfiniBand lab", heading, rows)
+            plain, open_loop = (column(runs, RECEIVED) for runs in there["ours"].values())
+            cells = rate_cells(there, RECEIVED, 1e-6)[: len(RATE_HEADING) + 1]
+            rows.append([placement, size, str(fewest), *cells, ratio(plain, open_loop)])
+    heading = ["Cores", "Bytes", "Runs, at least", *RATE_HEADING, "`--open-loop`", "mcast-probe, × that"]
+    return measured, Table("Millions of messages received a second, InfiniBand lab", heading, rows)
 
 
 def guest() -> Part:
@@ -128,7 +129,7 @@ def growth() -> Part:
     for groups in (f"--groups {count}" for count in (1, 64, 128, 256)):
         cases[groups] = (1, groups, f"{groups} --count 8", 0)
     for count in ("--count 5M", "--count 100M"):
-        cases[f"{count}, 1% loss"] = (1, "", f"{count} --size 64 --max-loss 100%", 1)
+        cases[f"{count}, 1% loss"] = (1, "", f"{count} --size 64 --max-loss 1.1%", 1)
     measured: Json = defaultdict(list)
     for _, (name, case) in itertools.product(range(5), cases.items()):
         run = in_ib(WIDE, "timings.one_run", *case)

@@ -72,7 +72,7 @@ def pacing() -> Json:
     """Timed from outside: how much longer a run takes with five seconds' worth more messages."""
 
     def reached(rate: int) -> float:
-        line = f"send --rate {rate} --max-loss 100% --count"
+        line = f"send --rate {rate} --max-loss 1% --count"
         shorter, longer = (seconds(pair()[0].probe(f"{line} {rate * length}")) for length in (1, 6))
         return 5 * rate / (longer - shorter)
 
@@ -83,7 +83,7 @@ def pacing() -> Json:
 def latency(rates: list[str]) -> Json:
     sender, server = pair()
     with receiver(server):
-        lines = {rate: f"send --latency --duration 3s --rate {rate} --max-loss 100%" for rate in rates}
+        lines = {rate: f"send --latency --duration 3s --rate {rate} --max-loss 1%" for rate in rates}
         return {
             rate: {**reports(sender.probe(line))[0]["latency"][0], "histogram_ns": None} for rate, line in lines.items()
         }

@@ -44,7 +44,7 @@ fn shortfall(terms: &Terms, totals: &Totals) -> Option<Finding> {
     let advice = match held_up {
         true => "It stood still for part of the time, as the findings below say. It makes no burst to catch up.",
         false => {
-            "Its port, the group's rate or its CPU is the limit. Give it a core of its own, or lower --rate and raise --qps."
+            "Its port, the group's rate or its CPU is the limit. Give it a core of its own, add --burst, or spread the rate over --qps."
         }
     };
     // A search claims only what it sent, and a blast that was stopped early has another finding.
