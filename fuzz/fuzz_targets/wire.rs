@@ -11,6 +11,7 @@ use mcast_probe::{
         SILENCE,
         account::Account,
         action::{Action, Event, Served},
+        credit::Grants,
         follower::{Follower, Profile},
         leader::{
             Leader, Plan, Schedule, Shortfall,
@@ -20,7 +21,7 @@ use mcast_probe::{
         },
         message::{Identity, MeshPlace, NextRun, Terms, Total, Totals, Work},
         node::Node,
-        source::Source,
+        source::{Source, SourceRole},
         tally::{Lanes, SharedTally, Tally},
         wire::{self, DATA_HEADER_BYTES, Packet, RunId, Session, Stamp},
     },
@@ -31,12 +32,15 @@ const SECOND: Duration = Duration::from_secs(1);
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (session, rng) = (Session::named(""), || Rng::with_seed(1));
-    let (run, tally) = (RunId { session, nonce: 0 }, SharedTally::new(Tally::new(session, None, 64)));
+    let (run, tally) =
+        (RunId { session, nonce: 0 }, SharedTally::new(Tally::new(session, None, Grants::new(1, (0, 1), 64))));
     let from = Peer { gid: port().gid, lid: Lid(1), qpn: Qpn(1) };
     let follower = |rank| Some(Follower::new(SECOND, profile(session, rank), Lanes::new(vec![tally.clone()]), rng()));
     let leader = |wanted, schedule| Some(Leader::new(SECOND, plan(run, wanted), schedule, rng()));
-    let source = |nonce, sources| Some(Source::new(SECOND, RunId { session, nonce }, 1, &[SECOND], sources));
-    let trials = TrialPlan { trials: 2, order: JoinOrder::Traffic, groups: 1, gap: SECOND, timeout: SECOND };
+    let role = |mesh_sources| SourceRole { qps: 1, mesh_sources, ..SourceRole::default() };
+    let source = |nonce, sources| Some(Source::new(SECOND, RunId { session, nonce }, &[SECOND], role(sources)));
+    let trials =
+        TrialPlan { trials: 2, order: JoinOrder::Traffic, groups: 1, gap: SECOND, timeout: SECOND, max_ready: None };
     let turns = Schedule::Turns(Turns::new(vec![0, 1], false, 0, &Parameters::default()));
     let mut nodes = [
         (None, follower(None), None),
@@ -53,6 +57,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         (rest, now) = (tail, now + Duration::from_millis(1 << (kind >> 4)));
         let bytes = packet(session, kind, body);
         tally.lock().take(now, 1, [(&bytes[..], from)], drop);
+        tally.lock().grants.polled(1, true).for_each(drop);
         for node in &mut nodes {
             if let Packet::Control(control) = wire::decode(&bytes) {
                 node.hear(now, (kind & 4 == 0).then_some(0), from, control);
@@ -70,8 +75,10 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
     }
     if let Some(account) = Account::decode(input).filter(|account| account.lanes.len() == 1) {
-        let (terms, totals) =
-            (plan(run, Wanted::Any(1)).terms, Some(Totals(vec![Total { messages: 9, span: SECOND }])));
+        let (terms, totals) = (
+            plan(run, Wanted::Any(1)).terms,
+            Some(Totals { qps: vec![Total { messages: 9, span: SECOND }], ..Totals::default() }),
+        );
         let served = Served { run, terms, standing: Standing::Gated, totals, account, trials: 0, end: None };
         following::record(&mut draft(), served, false, Required::default());
     }
@@ -119,9 +126,20 @@ fn port() -> Port {
 
 fn profile(session: Session, rank: Option<u16>) -> Profile {
     let place = rank.map(|rank| MeshPlace::new(rank, 0, 0));
-    let identity = Identity { port: port(), port_key: 1, mtu_bytes: 1024, qps: 1, groups: 1, queue_depth: 64, place };
+    let identity = Identity { port: port(), port_key: 1, mtu_bytes: 1024, qps: 1, groups: 1, place };
     let (sends, joined_at) = (rank.is_some(), vec![SECOND]);
-    Profile { id: 1, session, identity, sends, quiet_time: SECOND, joined_at, invocations: Some(1), timeout: None }
+    Profile {
+        id: 1,
+        session,
+        identity,
+        sends,
+        quiet_time: SECOND,
+        joined_at,
+        queue_depths: 64..=128,
+        trial_groups: None,
+        invocations: Some(1),
+        timeout: None,
+    }
 }
 
 fn plan(run: RunId, wanted: Wanted) -> Plan {
@@ -144,6 +162,7 @@ fn plan(run: RunId, wanted: Wanted) -> Plan {
         local_port_key: None,
         shortfall: Shortfall::MeasureAll,
         share_group: false,
+        listed: Vec::new(),
         sa_required: false,
         timeout: SILENCE,
         mtu_bytes: 1024,

@@ -48,7 +48,7 @@ fn a_default_run_has_the_documented_fields_and_every_ports_counters() {
 #[ignore = "runs in the guest"]
 fn a_late_switch_costs_time_and_no_messages() {
     let _late = late_joins(2, "1500ms");
-    let sender = start_send("-m 239.1.0.1");
+    let sender = start_send("-m 239.1.0.1 --share-group");
     eventually("the sender has joined", || sh("ip maddress show dev h1").contains("239.1.0.1"));
     let receiver = recv(2, "-m 239.1.0.1");
     let delivery = sender.finish().report(0).deliveries.remove(0);
@@ -58,7 +58,7 @@ fn a_late_switch_costs_time_and_no_messages() {
 
     let _early = recv(2, "-m 239.1.0.2");
     thread::sleep(Duration::from_millis(700));
-    assert!(send("-m 239.1.0.2", 0).deliveries[0].join_to_ready_min_us.unwrap() < 1_200_000);
+    assert!(send("-m 239.1.0.2 --share-group", 0).deliveries[0].join_to_ready_min_us.unwrap() < 1_200_000);
 }
 
 #[test]

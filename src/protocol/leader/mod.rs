@@ -260,7 +260,8 @@ impl Leader {
         let member = &self.roster.members()[index];
         if status.progress.is_some() {
             let terms = status.identity.is_some().then(|| Box::new(self.plan.terms.clone()));
-            let reply = Reply { serial: status.serial, standing: member.standing, terms, cue: self.cue.clone() };
+            let reply =
+                Reply { serial: status.serial, standing: member.standing_to_tell(), terms, cue: self.cue.clone() };
             out.push_back(Action::Unicast(from, self.plan.run, Message::Reply(reply)));
         }
         if status.blast == BlastState::Running && !member.done && matches!(self.cue.stage, Stage::Send(_)) {
@@ -470,7 +471,7 @@ impl Leader {
         }
         self.collector.tick(now, &mut self.rng, |pull| {
             let member = &self.roster.members()[pull.member];
-            let message = Message::Pull { offset: pull.offset, bytes: pull.bytes, standing: member.standing };
+            let message = Message::Pull { offset: pull.offset, bytes: pull.bytes, standing: member.standing_to_tell() };
             out.push_back(Action::Unicast(member.address, self.plan.run, message));
         });
     }
@@ -562,7 +563,7 @@ impl Leader {
     }
 
     fn terms_of(&self, member: &Member) -> (Box<Terms>, Standing) {
-        (Box::new(self.plan.terms.clone()), member.standing)
+        (Box::new(self.plan.terms.clone()), member.standing_to_tell())
     }
 
     fn crowd(&self) -> u16 {

@@ -83,6 +83,11 @@ impl Member {
         self.is_present() && self.standing == Standing::Gated
     }
 
+    /// What it is told. One that is not wanted waits for another sender, even if it is on this one's port.
+    pub(super) fn standing_to_tell(&self) -> Standing {
+        if self.places.is_empty() { Standing::Unexpected } else { self.standing }
+    }
+
     pub fn decode_account(&self) -> Option<Account> {
         Account::decode(self.account.as_ref()?).filter(|account| account.lanes.len() == usize::from(self.identity.qps))
     }
@@ -204,10 +209,10 @@ impl Roster {
             Some(rank) => Vec::from_iter((rank < self.places.len()).then_some(rank)),
             None => (0..self.places.len()).filter(fills).collect(),
         };
-        let standing = if places.is_empty() {
-            Standing::Unexpected
-        } else if self.local_port_key == Some(identity.port_key) && identity.place.is_none() {
+        let standing = if self.local_port_key == Some(identity.port_key) && identity.place.is_none() {
             Standing::Local
+        } else if places.is_empty() {
+            Standing::Unexpected
         } else if self.fixed {
             Standing::Late
         } else {
