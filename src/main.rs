@@ -3,9 +3,8 @@ use std::{env, ffi::OsString, path::Path, process::ExitCode};
 use clap::Parser;
 use mcast_probe::cli::Cli;
 use mcast_probe::commands::destinations::tell;
+use mcast_probe::commands::output::USAGE;
 
-/// Wrong usage, or a file that cannot be read or written. clap uses the same status.
-const USAGE: u8 = 2;
 const MCKEY_USAGE: u8 = 1;
 
 fn main() -> ExitCode {

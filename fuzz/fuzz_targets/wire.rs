@@ -126,7 +126,7 @@ fn port() -> Port {
 
 fn profile(session: Session, rank: Option<u16>) -> Profile {
     let place = rank.map(|rank| MeshPlace::new(rank, 0, 0));
-    let identity = Identity { port: port(), port_key: 1, mtu_bytes: 1024, qps: 1, groups: 1, place };
+    let identity = Identity { port: port(), port_key: 1, mtu_bytes: 1024, qps: 1, groups: 1, place, is_guest: false };
     let (sends, joined_at) = (rank.is_some(), vec![SECOND]);
     Profile {
         id: 1,

@@ -3,9 +3,9 @@
 
 use crate::report::formats::figures::Unit;
 
-/// Fewer baseline runs do not show how far noise reaches.
+/// Fewer baseline runs do not show how far noise reaches, so only the far limits hold for them.
 const FEWEST_BASELINE_RUNS: usize = 5;
-/// Fewer gross runs may be bad luck, even if they are half of all.
+/// Fewer gross runs may be bad luck, even if they are half of all, unless they pass the far limits.
 const FEWEST_GROSS_RUNS: usize = 3;
 /// A gross time or loss is this many times the baseline's worst, and a gross rate this share of its lowest.
 const TIMES_WORST: f64 = 3.0;
@@ -23,26 +23,29 @@ const FEWEST_LOST: f64 = 10.0;
 /// How many current runs are gross, if that is a regression. `baseline` is sorted, `tolerance` is in the unit of a
 /// row's change, and `messages` is what the shortest run sent.
 pub fn runs(unit: Unit, baseline: &[f64], current: &[f64], tolerance: f64, messages: u64) -> Option<usize> {
-    if baseline.len() < FEWEST_BASELINE_RUNS {
-        return None;
-    }
-    let (last, wild) = (baseline.len() - 1, baseline.len().div_ceil(10));
-    let (lowest, highest) = (baseline[0], baseline[last]);
-    let usual = baseline[if unit.worse() > 0.0 { last - wild } else { wild }];
-    let beyond = |limit: f64| current.iter().filter(|&&value| (value - limit) * unit.worse() > 0.0).count();
-    let half = |limit| Some(beyond(limit)).filter(|&runs| runs >= FEWEST_GROSS_RUNS && 2 * runs >= current.len());
-    match unit {
-        Unit::Us => half(
-            f64::min(TIMES_WORST * highest.max(tolerance), TIMES_USUAL * usual.max(tolerance)).max(usual + tolerance),
-        ),
+    let worst_but = |runs: usize| baseline[if unit.worse() > 0.0 { baseline.len() - 1 - runs } else { runs }];
+    let shows_noise = baseline.len() >= FEWEST_BASELINE_RUNS;
+    let (worst, usual) = (worst_but(0), worst_but(if shows_noise { baseline.len().div_ceil(10) } else { 0 }));
+    let few = (100.0 * FEWEST_LOST / messages as f64).min(ALWAYS_GROSS_LOSS);
+    let (near, far, lone) = match unit {
+        Unit::Us => {
+            let limit = |times: f64, time: f64| (times * time.max(tolerance)).max(time + tolerance);
+            (limit(TIMES_WORST, worst), limit(TIMES_USUAL, usual), None)
+        }
         Unit::MessagesPerS => {
-            half(f64::max(SHARE_OF_LOWEST * lowest, SHARE_OF_USUAL * usual).min(usual * (1.0 - tolerance / 100.0)))
+            let limit = |share: f64, rate: f64| rate * share.min(1.0 - tolerance / 100.0);
+            (limit(SHARE_OF_LOWEST, worst), limit(SHARE_OF_USUAL, usual), None)
         }
         Unit::Percent => {
-            let few = (100.0 * FEWEST_LOST / messages as f64).min(ALWAYS_GROSS_LOSS);
-            let limit = f64::min(TIMES_WORST * highest, highest + ALWAYS_GROSS_LOSS) + tolerance;
-            let wild_aside = (TIMES_USUAL * usual + tolerance + LONE_LOSS.max(few)).min(limit + few);
-            half(wild_aside).or(Some(beyond(limit + LONE_LOSS.max(few))).filter(|&runs| runs > 0))
+            let gross = f64::min(TIMES_WORST * worst, worst + ALWAYS_GROSS_LOSS) + tolerance;
+            (gross + few, TIMES_USUAL * usual + tolerance + LONE_LOSS.max(few), Some(gross + LONE_LOSS.max(few)))
         }
-    }
+    };
+    let beyond = |limit: f64, fewest: usize| {
+        Some(current.iter().filter(|&&value| (value - limit) * unit.worse() > 0.0).count())
+            .filter(|&runs| runs >= fewest)
+    };
+    let half = current.len().div_ceil(2);
+    let near = beyond(near, half.max(FEWEST_GROSS_RUNS)).filter(|_| shows_noise);
+    near.or(beyond(far, half.max(2))).or(lone.and_then(|limit| beyond(limit, 1)))
 }

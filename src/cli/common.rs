@@ -28,9 +28,9 @@ pub const DEFAULT_TRIAL_GROUPS: GroupRange =
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Port and group")]
 pub struct GroupArgs {
-    /// The group's IP address; on InfiniBand, 0.0.0.0 lets the SA choose one
-    #[arg(short = 'm', long, value_name = "ADDR", default_value_t = DEFAULT_GROUP, value_parser = values::group)]
-    pub group: IpAddr,
+    /// The group's IP address; on InfiniBand, 0.0.0.0 lets the SA choose one [default: 239.255.77.77]
+    #[arg(short = 'm', long, value_name = "ADDR", value_parser = values::group)]
+    pub group: Option<IpAddr>,
     /// The group's raw MGID, on InfiniBand
     #[arg(short = 'M', long, conflicts_with = "group", value_parser = values::mgid)]
     pub mgid: Option<Gid>,
@@ -46,8 +46,12 @@ pub struct GroupArgs {
 }
 
 impl GroupArgs {
+    pub fn is_named(&self) -> bool {
+        self.group.is_some() || self.mgid.is_some()
+    }
+
     pub fn name(&self) -> GroupName {
-        self.mgid.map_or(GroupName::Address(self.group), GroupName::Mgid)
+        self.mgid.map_or(GroupName::Address(self.group.unwrap_or(DEFAULT_GROUP)), GroupName::Mgid)
     }
 }
 
@@ -56,7 +60,7 @@ impl GroupArgs {
 pub struct TrialGroupArgs {
     /// The first of them. `recv --keep`, or a `recv` with either flag, joins no others [default: 239.255.88.0]
     #[arg(long, value_name = "ADDR", value_parser = values::group)]
-    first_group: Option<IpAddr>,
+    pub first_group: Option<IpAddr>,
     /// How many there are [default: 256]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
     group_count: Option<u32>,
@@ -170,7 +174,7 @@ pub fn setup(
         groups: groups.with_context(|| {
             format!("there are no {} consecutive groups from {}; choose another with -m", spread.groups, group.name())
         })?,
-        is_named: group.name() != GroupName::Address(DEFAULT_GROUP),
+        is_named: group.is_named(),
         qps: spread.qps,
         session: group.session.clone(),
         cpus: spread.cpus.clone().map_or(Vec::new(), |cpus| cpus.0),

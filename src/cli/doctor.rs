@@ -46,7 +46,7 @@ pub struct DoctorArgs {
 impl DoctorArgs {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let Self { bind, port_space, keys, .. } = self;
-        let trial = GroupArgs { group: TRIAL_GROUP.into(), mgid: None, bind, port_space, session: None };
+        let trial = GroupArgs { group: Some(TRIAL_GROUP.into()), mgid: None, bind, port_space, session: None };
         let setup = common::setup(&trial, &SpreadArgs::default(), &FabricArgs { keys, ..FabricArgs::default() }, None)?;
         let also = self.mgid.map(GroupName::Mgid).or(self.group.map(GroupName::Address));
         commands::doctor::run(&setup, also, &self.output.open()?)

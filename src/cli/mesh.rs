@@ -32,7 +32,7 @@ const GROUP_HELP: &str = "The group's IP address [default: one of 239.255.128.0/
 
 #[derive(Debug, Args)]
 #[command(after_help = EXAMPLES)]
-#[command(mut_arg("group", |group| group.default_value("0.0.0.0").hide_default_value(true).help(GROUP_HELP)))]
+#[command(mut_arg("group", |group| group.help(GROUP_HELP)))]
 pub struct MeshArgs {
     /// This process's rank, from 0 [default: the launcher's]
     #[arg(long, value_name = "N", requires = "ranks")]
@@ -80,13 +80,14 @@ impl MeshArgs {
         let options = self.options(rank as usize, ranks as usize)?;
         let session = format!("mesh {job} {}", self.group.session.as_deref().unwrap_or_default());
         let mut group = GroupArgs { session: Some(session.clone()), ..self.group.clone() };
-        if group.group.is_unspecified() {
+        let is_named = group.is_named() && !group.name().is_wildcard();
+        if !is_named {
             // Two jobs that shared a group would fill each other's receive queues.
             let offset = Session::named(&session).hash() % (JOB_GROUPS.1 + 1 - u32::from(self.spread.groups));
-            group.group = Ipv4Addr::from_bits(JOB_GROUPS.0.to_bits() + offset).into();
+            group.group = Some(Ipv4Addr::from_bits(JOB_GROUPS.0.to_bits() + offset).into());
         }
         let mut setup = common::setup(&group, &self.spread, &self.fabric, self.blast.interval)?;
-        setup.is_named &= !self.group.name().is_wildcard();
+        setup.is_named = is_named;
         let mut output = if rank == 0 { self.output } else { OutputArgs::default() }.open()?;
         output.quiet_rank = Some(options.rank).filter(|&rank| rank > 0);
         measure::mesh(setup, &options, &output)

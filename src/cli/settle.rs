@@ -73,7 +73,7 @@ impl SettleArgs {
         let (chosen, meeting) = (self.range.range().unwrap_or(DEFAULT_TRIAL_GROUPS), setup.groups[0]);
         let GroupRange { first, count } = chosen;
         let range = chosen.names().with_context(|| format!("there are no {count} consecutive groups from {first}"))?;
-        let is_named = !range.iter().all(|&group| DEFAULT_TRIAL_GROUPS.covers(group, 1));
+        let is_named = self.range.first_group.is_some() || count > DEFAULT_TRIAL_GROUPS.count;
         ensure!(
             !range.contains(&meeting),
             "the trials' range holds {meeting}, where the peers meet; move it with --first-group"

@@ -22,7 +22,7 @@ pub fn run(setup: &Setup, also: Option<GroupName>, output: &Output) -> anyhow::R
         output.publish(&checkup, checkup.verdict, || summarise(&checkup))?;
         Ok(output.exit_status(&interrupt, false))
     })?;
-    output.finish(status)
+    Ok(output.finish(status))
 }
 
 fn summarise(checkup: &Checkup) -> String {

@@ -37,7 +37,7 @@ fn with_process(
         };
         Ok(status.unwrap_or(output.exit_status(&interrupt, until_stopped)))
     })?;
-    output.finish(status)
+    Ok(output.finish(status))
 }
 
 pub fn recv(setup: Setup, options: session::recv::Options, output: &Output) -> anyhow::Result<ExitCode> {

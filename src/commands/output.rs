@@ -28,6 +28,8 @@ use crate::{
 /// A run that is over by then shows no progress at all.
 const FIRST_PROGRESS: Duration = Duration::from_millis(500);
 const PROGRESS_GAP: Duration = Duration::from_millis(150);
+/// Wrong usage, or a file that cannot be read or written. clap uses the same status.
+pub const USAGE: u8 = 2;
 const CANNOT_PRINT: &str = "cannot write to standard output";
 
 pub struct Output {
@@ -112,7 +114,7 @@ impl Output {
     }
 
     /// Waits for the readers of pipes, as any program does, but not once a signal has come.
-    pub fn finish(&self, status: anyhow::Result<u8>) -> anyhow::Result<ExitCode> {
+    pub fn finish(&self, status: anyhow::Result<u8>) -> ExitCode {
         let file = self.file.borrow();
         if let unprinted @ 1.. = self.unprinted.get() {
             self.note(&format!(
@@ -125,10 +127,14 @@ impl Output {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe && file.is_some() => Ok(true),
             printed => printed.context(CANNOT_PRINT),
         };
+        let status = status.and_then(|status| {
+            let is_whole = saved? & printed?;
+            Ok(signals::latest().filter(|_| !is_whole).map_or(status, |signal| 128 + signal))
+        });
+        let status = status.inspect_err(|error| self.note(&format!("{error:#}"))).unwrap_or(USAGE);
         // After a hang-up there is nowhere to write.
         let _ = self.stderr.finish();
-        let (status, is_whole) = (status?, saved? & printed?);
-        Ok(signals::latest().filter(|_| !is_whole).map_or(status, |signal| 128 + signal).into())
+        status.into()
     }
 
     fn clear_progress(&self) {

@@ -4,13 +4,14 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, Write},
     os::{
-        fd::AsFd,
+        fd::RawFd,
         unix::fs::{FileExt, MetadataExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
 };
 
 use anyhow::Context;
+use filedescriptor::FileDescriptor;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::spool::Spool;
@@ -67,17 +68,16 @@ impl Target {
     fn open(name: &Path, earlier: Earlier) -> io::Result<Self> {
         let path = follow_links(name)?;
         let own_descriptors = PathBuf::from(format!("/proc/{}/fd", std::process::id()));
-        // A copy shares the descriptor's offset, so that the report and the summary do not overwrite each other.
-        let copy = match path.strip_prefix(own_descriptors).ok().and_then(Path::to_str) {
-            Some("1") => Some(io::stdout().as_fd().try_clone_to_owned()?),
-            Some("2") => Some(io::stderr().as_fd().try_clone_to_owned()?),
-            _ if is_descriptor(&path) || fs::metadata(&path).is_ok_and(|found| !found.is_file()) => {
-                Some(File::options().append(true).open(&path)?.into())
-            }
-            _ => None,
-        };
-        if let Some(stream) = copy {
-            return Spool::new(File::from(stream)).map(Self::Stream);
+        // A copy shares the descriptor's offset, so that the report and other output do not overwrite each other.
+        if let Some(number) =
+            path.strip_prefix(own_descriptors).ok().and_then(|name| name.to_str()?.parse::<RawFd>().ok())
+        {
+            let mut copy = FileDescriptor::dup(&number).map_err(io::Error::other)?;
+            // An empty write fails on a descriptor that is open only for reading.
+            return copy.write(&[]).and_then(|_| Spool::new(copy)).map(Self::Stream);
+        }
+        if is_descriptor(&path) || fs::metadata(&path).is_ok_and(|found| !found.is_file()) {
+            return Spool::new(File::options().append(true).open(&path)?).map(Self::Stream);
         }
         // In this order, because another writer's lock moves from its staging file to the file itself.
         let staging = Staging::create(&path);

@@ -155,7 +155,7 @@ impl Blast {
             around.gauge.sent.store(self.sent(), Relaxed);
             let is_stopped = around.gauge.stop.load(Relaxed);
             if sent < self.count && !is_stopped {
-                self.note_lateness(time, sent);
+                self.note_lateness(time, sent, idle_since.is_some());
             }
             let next_due = self.pacer.map_or(time, |pacer| pacer.due_at(sent));
             if sent >= self.count || is_stopped || next_due.max(time) >= stop_at {
@@ -174,6 +174,10 @@ impl Blast {
             let due = self.pacer.map_or(u64::MAX, |pacer| pacer.due_by(time));
             let due = due.min(self.count).clamp(sent + 1, sent + stride).max(self.streams[0].next);
             for group in 0..around.groups.len() {
+                // A round over many groups takes long without any pause.
+                if group > 0 && self.pacer.is_none() {
+                    self.note_lateness(now(), sent, false);
+                }
                 self.send_to(qp, around, group, (due, chain), time)?;
             }
             idle_since = None;
@@ -197,16 +201,13 @@ impl Blast {
     }
 
     #[inline]
-    fn note_lateness(&mut self, time: Duration, sent: u64) {
+    fn note_lateness(&mut self, time: Duration, sent: u64, was_idle: bool) {
         let since_awake = time - std::mem::replace(&mut self.last_awake, time);
-        let Some(pacer) = &mut self.pacer else {
-            // A round over many groups takes long by itself.
-            return self.pauses.note(since_awake * u32::from(self.streams.len() == 1));
-        };
+        let Some(pacer) = &mut self.pacer else { return self.pauses.note(since_awake) };
         let delay = pacer.give_up_lateness(time, sent);
-        self.pauses.note(delay);
         if delay >= TIME_SLICE {
             self.crowded_until = time + CROWDED_FOR;
+            if was_idle { self.pauses.add(delay) } else { self.pauses.note(delay) }
         }
         self.sampler.iter_mut().for_each(|sampler| sampler.delayed(delay));
     }

@@ -9,6 +9,7 @@ pub fn receiver(report: &Report, deliveries: &[Delivery]) -> Vec<Finding> {
     let mut findings = gates::judge(deliveries, &report.gates.unwrap_or_default());
     // A mesh shows that as an empty cell, and has no --ready to mend it with.
     findings.retain(|finding| report.role != Role::Mesh || finding.code != Code::JoinToReadyUnmeasured);
+    findings.extend(outages::hidden_loss(report, deliveries));
     let has_loss = findings.iter().any(|finding| matches!(finding.code, Code::MessagesLost | Code::LossAllowed));
     let Some(worst) = deliveries.iter().max_by_key(|delivery| delivery.lost).filter(|_| has_loss) else {
         return findings;

@@ -136,8 +136,10 @@ catalogue! {
         RateTooLow "rate_too_low" Error "A delivery ran below `--min-rate`"
         RateNotReached "rate_not_reached" Warning "The sender fell short of `--rate`. An error when it sent under 90% of what \
             `--rate` and `--duration` ask for."
-        SenderPaused "sender_paused" Info "The sender stood still for 10 ms or more"
-        MessagesUnsent "messages_unsent" Warning "Messages fell due during the sender's own outage, and count as lost"
+        SenderPaused "sender_paused" Info "The sender stood still for 10 ms or more in all"
+        MessagesUnsent "messages_unsent" Warning "Messages fell due during the sender's own outage, and count as lost. An error \
+            when an unpaced `--duration` run stood still in outages for more than `--max-loss` allows."
+        CreditsLost "credits_lost" Info "The blast was slowed by credits that never came, so its rate is too low"
         SlowReceiver "slow_receiver" Info "Names the receiver that [set the pace](send-recv.md#flow-control)"
         NoRatePasses "no_rate_passes" Error "`--find-rate` found no rate within `--max-loss`, or a loss that does not depend on the rate"
         TooFewMessages "too_few_messages" Error "`--find-rate` could not send enough messages to show a rate"

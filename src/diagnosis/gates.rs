@@ -103,10 +103,10 @@ pub fn judge_late(deliveries: &[Delivery], gates: &Gates, parameters: &Parameter
     let (lost, expected) = failed.max()?;
     let share = format!("{} of {}", count(lost), plural(expected, "message"));
     let message = format!("{} lost {share} after it began to hear", deliveries[0].receiver);
-    Some(
-        Code::MessagesLost
-            .finding(message, "Have the sender wait for it, with --receivers or --expect, and run again."),
-    )
+    Some(Code::MessagesLost.finding(
+        message,
+        "The blast did not wait for it, so its own queue may have overflowed. Gate it with --receivers or --expect.",
+    ))
 }
 
 #[cfg(test)]

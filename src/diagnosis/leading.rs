@@ -89,7 +89,7 @@ fn record_receivers(draft: &mut Draft, leader: &Leader, own: Option<&BlastRecord
         draft.findings.extend(pace::judge(&plan.terms, &own.totals));
         draft.report.sent = Some(Sent::new(parameters, &own.totals, own.span));
     }
-    for member in leader.roster.members() {
+    for member in leader.roster.followers() {
         let (account, heard_us) = (member.decode_account(), micros(member.first_heard.saturating_sub(plan.joined_at)));
         let details = HostDetails::parse(account.as_ref().map_or("", |account: &Account| &account.details));
         let to = details.recipient(member.id, &member.identity.port, member.standing);
@@ -98,7 +98,6 @@ fn record_receivers(draft: &mut Draft, leader: &Leader, own: Option<&BlastRecord
             let deliveries = accounts::read(draft, parameters, origin.iter(), to, account).concat();
             let held_up =
                 own.filter(|own| own.totals.pace.limited_by == LimitedBy::Receiver && own.slowest == Some(to.id));
-            let held_up = held_up.filter(|_| Delivery::lost(&deliveries) == Some(0));
             draft.findings.extend(held_up.map(|own| pace::slow_receiver(to.port, own.totals.pace.waited, own.span)));
             draft.report.deliveries.extend(deliveries);
         } else if member.standing == Standing::Gated && leader.began.is_some() {
@@ -106,6 +105,10 @@ fn record_receivers(draft: &mut Draft, leader: &Leader, own: Option<&BlastRecord
             draft.findings.push(departed(leader, member));
         }
     }
+    let is_clean = Delivery::lost(&draft.report.deliveries) == Some(0) && draft.report.missing_receivers.is_empty();
+    let unexplained =
+        own.filter(|own| own.totals.pace.limited_by == LimitedBy::Receiver && own.slowest.is_none() && is_clean);
+    draft.findings.extend(unexplained.map(|own| pace::credits_lost(own.totals.pace.waited)));
     let vacancies = leader.roster.vacancies();
     if !vacancies.is_empty() && leader.began.is_some() && plan.shortfall != Shortfall::GiveUp {
         draft.findings.push(peers::receivers_missing(&draft.report, &vacancies));

@@ -137,7 +137,7 @@ fn add_details(draft: &mut Draft, terms: &Terms, rank: u32, member: &Member, det
     mesh::merge(&mut draft.findings, &port.host, std::mem::take(&mut details.findings));
 }
 
-/// The rank that held up the senders longest, unless it lost messages.
+/// The rank that held up the senders longest.
 fn slowest_rank(mesh: &Mesh, origins: &[(usize, Origin)]) -> Option<Finding> {
     let blasts = || origins.iter().filter_map(|(_, origin)| origin.blast);
     let mut waits = vec![Duration::ZERO; mesh.ranks.len()];
@@ -146,7 +146,7 @@ fn slowest_rank(mesh: &Mesh, origins: &[(usize, Origin)]) -> Option<Finding> {
         *wait = wait.saturating_add(blast.totals.pace.waited);
     }
     let rank = (0..waits.len()).max_by_key(|&rank| waits[rank]).filter(|&rank| !waits[rank].is_zero())?;
-    let port = mesh.ranks[rank].port.as_ref().filter(|_| mesh.lost.iter().all(|row| row[rank] <= Some(0)))?;
+    let port = mesh.ranks[rank].port.as_ref()?;
     let sum = |time: fn(&BlastRecord) -> Duration| blasts().map(time).fold(Duration::ZERO, Duration::saturating_add);
     Some(pace::slow_receiver(port, sum(|blast| blast.totals.pace.waited), sum(|blast| blast.span)))
 }

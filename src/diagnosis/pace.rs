@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Code, Finding};
 use crate::{
-    model::{LimitedBy, Port, SHORTFALL},
+    model::{LimitedBy, Pauses, Port, SHORTFALL},
     protocol::message::{NextRun, Terms, Totals},
     report::{
         Sent,
@@ -18,7 +18,7 @@ const TESTED: f64 = 0.9;
 /// The findings on one source's blast, which both ends make alike.
 pub fn judge(terms: &Terms, totals: &Totals) -> Vec<Finding> {
     let (pauses, unsent) = (totals.pace.pauses, totals.pace.unsent);
-    let paused = (pauses.count > 0).then(|| {
+    let paused = (pauses.total >= Pauses::NOTABLE).then(|| {
         let [total, longest] = [pauses.total, pauses.longest].map(duration);
         let several = if pauses.count > 1 {
             format!(" in {}, the longest of {longest}", plural(pauses.count, "pause"))
@@ -64,7 +64,13 @@ fn shortfall(terms: &Terms, totals: &Totals) -> Option<Finding> {
     (pace.limited_by != LimitedBy::Rate).then(|| Code::RateNotReached.finding(message, advice))
 }
 
-/// Lost messages hold up credits too, so only a receiver that lost nothing is called slow.
+/// For a blast that waited for credits although no receiver was slow and no message was lost.
+pub fn credits_lost(waited: Duration) -> Finding {
+    let message =
+        format!("the blast waited {} for credits that were lost or late, so its rate is too low", duration(waited));
+    Code::CreditsLost.finding(message, "They travel by unicast, from the receivers to the sender. Test that direction.")
+}
+
 pub fn slow_receiver(receiver: &Port, waited: Duration, span: Duration) -> Finding {
     let percent = (100.0 * waited.div_duration_f64(span)).min(100.0);
     let message = format!(

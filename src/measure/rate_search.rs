@@ -35,6 +35,12 @@ pub struct StepResult {
     pub lost: u64,
 }
 
+impl StepResult {
+    fn lost_share(&self) -> f64 {
+        self.lost as f64 / self.messages as f64
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SearchStep {
     Try(f64),
@@ -87,6 +93,7 @@ impl RateFinder {
         let was_tested_for_luck =
             self.unexplained_share(sustained).is_some() && self.time() > self.step_time * CONFIRMATION_STEPS;
         self.results.push(trial);
+        let is_like_the_first = self.results[0].lost_share() < 1.5 * trial.lost_share();
         self.short_runs = if short && trial.passed { self.short_runs + 1 } else { 0 };
         let doubtful = (1..SHORT_RUNS).contains(&self.short_runs);
         self.step = match (self.step, trial.passed, self.failed) {
@@ -96,10 +103,11 @@ impl RateFinder {
                 SearchStep::Found(sustained)
             }
             (SearchStep::Confirm(_), true, _) => SearchStep::NothingPasses,
-            (SearchStep::Confirm(_), false, _) if was_tested_for_luck => SearchStep::NothingPasses,
+            (SearchStep::Confirm(_), false, _) if was_tested_for_luck && is_like_the_first => SearchStep::NothingPasses,
             (SearchStep::Confirm(_), false, _) => {
                 self.failed_confirmations += 1;
-                SearchStep::Confirm(peak / (1.0 + RESOLUTION * f64::from(1 << self.failed_confirmations.min(7)) / 2.0))
+                let lower = peak / (1.0 + RESOLUTION * f64::from(1 << self.failed_confirmations.min(7)) / 2.0);
+                SearchStep::Confirm(lower.min(peak * (1.0 - trial.lost_share())))
             }
             (_, true, None) => self.narrow(sustained, sustained),
             (_, true, Some(failed)) => self.narrow(asked, failed),
@@ -141,7 +149,7 @@ impl RateFinder {
     fn unexplained_share(&self, rate: f64) -> Option<f64> {
         let failures = || self.results.iter().filter(|result| !result.passed && result.lost > 0);
         let well_above = failures().filter(|result| result.sent_per_s >= rate * WELL_ABOVE);
-        let least = well_above.map(|result| result.lost as f64 / result.messages as f64).reduce(f64::min);
+        let least = well_above.map(StepResult::lost_share).reduce(f64::min);
         let (lost, messages) =
             failures().fold((0.0, 0.0), |sum, result| (sum.0 + result.lost as f64, sum.1 + result.messages as f64));
         let share = least.or((lost >= TELLING_LOSS).then_some(lost / messages))?;
@@ -228,6 +236,21 @@ mod tests {
         assert_eq!(search(1000.0, f64::MAX, 1e9), (SearchStep::Found(1000.0), 2));
         assert_eq!(search(1e6, 5000.0, 1e9), (SearchStep::Found(5000.0), SHORT_RUNS + 1));
         assert_eq!(search(1e6, f64::MAX, 0.0).0, SearchStep::NothingPasses);
+    }
+
+    #[test]
+    fn a_buffer_that_hides_the_limit_from_short_steps_is_no_flat_loss() {
+        for limit in [100.0, 150.0, 300.0, 500.0, 1000.0] {
+            let mut search = RateFinder::new(1e6, Duration::from_millis(200));
+            while let SearchStep::Try(rate) | SearchStep::Confirm(rate) = search.step() {
+                let time = search.time().as_secs_f64();
+                let (messages, fit) = ((rate * time).ceil() as u64, (limit * time) as u64 + 64);
+                let (lost, delivered_per_s) = (messages.saturating_sub(fit), messages.min(fit) as f64 / time);
+                search.record(StepResult { passed: lost == 0, sent_per_s: rate, delivered_per_s, messages, lost });
+            }
+            let is_near = matches!(search.step(), SearchStep::Found(found) if (0.9..1.1).contains(&(found / limit)));
+            assert!(is_near, "{:?} for {limit}: {:?}", search.step(), search.results);
+        }
     }
 
     #[test]

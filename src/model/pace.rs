@@ -40,14 +40,18 @@ pub struct Pauses {
 }
 
 impl Pauses {
-    /// Anything shorter is a time slice, or a slow post.
-    const SHORTEST: Duration = Duration::from_millis(10);
+    /// While a loop is posting, anything shorter may be a slow post.
+    pub const NOTABLE: Duration = Duration::from_millis(10);
 
     #[inline]
     pub fn note(&mut self, length: Duration) {
-        if length >= Self::SHORTEST {
-            *self = self.with(Self { count: 1, total: length, longest: length });
+        if length >= Self::NOTABLE {
+            self.add(length);
         }
+    }
+
+    pub fn add(&mut self, length: Duration) {
+        *self = self.with(Self { count: 1, total: length, longest: length });
     }
 
     pub fn with(self, other: Self) -> Self {

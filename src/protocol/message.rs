@@ -4,7 +4,7 @@ use std::{num::NonZeroU16, ops::Range, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_GROUPS, MAX_QPS, MAX_RANKS, MAX_SEQUENCE, MAX_STREAMS, MAX_WAIT};
+use super::{MAX_GROUPS, MAX_QPS, MAX_RANKS, MAX_SEQUENCE, MAX_STREAMS, MAX_WAIT, SILENCE};
 use crate::model::{Gates, GroupName, Pace, Parameters, Port, Qpn, Standing};
 
 /// Drawn at random by each following process.
@@ -91,12 +91,14 @@ pub struct Credit {
     pub lanes: u16,
     /// How many messages the source may have sent in all.
     pub limit: u64,
+    /// It answers an `Ask`. If that is what ends a wait, a message or a credit was lost.
+    pub is_answer: bool,
 }
 
 impl Credit {
     /// For a receiver that is no longer waited for.
     pub fn unlimited(source: u32, receiver: u64) -> Self {
-        Self { source, receiver, lane: 0, lanes: 1, limit: u64::MAX }
+        Self { source, receiver, lane: 0, lanes: 1, limit: u64::MAX, is_answer: true }
     }
 }
 
@@ -163,6 +165,8 @@ pub struct Status {
     /// The serial of the latest stage that is done.
     pub done: u32,
     pub foreign: Foreign,
+    /// It is gated in another run, whose messages this one's must not push out of its queue.
+    pub is_busy: bool,
     pub queue_depth: u32,
     /// Set in a heartbeat. Only those are answered, which halves what a stage costs.
     pub progress: Option<Progress>,
@@ -177,6 +181,8 @@ pub struct Foreign {
     pub packets: u64,
     /// They have kept coming for a while, as a live feed's do.
     pub steady: bool,
+    /// How much longer it takes to know that the latest packet was a stray one.
+    pub in_doubt_for: Duration,
 }
 
 impl Foreign {
@@ -203,6 +209,8 @@ pub struct Identity {
     pub qps: u16,
     pub groups: u16,
     pub place: Option<MeshPlace>,
+    /// It is of another session, and follows the run only to be waited for.
+    pub is_guest: bool,
 }
 
 /// What makes a follower a rank of a mesh.
@@ -445,6 +453,7 @@ impl Message {
                     .identity
                     .as_ref()
                     .is_none_or(|identity| is_valid_shape(identity.qps, 1) && identity.mtu_bytes >= 256)
+                    && status.foreign.in_doubt_for <= SILENCE
                     && !matches!(&status.blast, BlastState::Ended(totals) if !totals.is_within_limits())
             }
             Self::Reply(reply) => {

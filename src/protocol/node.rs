@@ -76,6 +76,8 @@ impl Node {
 
     /// What this very process has heard of other programs. A follower's tallies are looked at without this call.
     pub fn hear_others(&mut self, now: Duration, foreign: Foreign) {
+        self.source.iter_mut().for_each(|source| source.muted_until = now + foreign.in_doubt_for);
+        self.leader.iter_mut().for_each(|leader| leader.hold_start(now, foreign.in_doubt_for));
         match (&mut self.leader, &mut self.follower) {
             _ if !foreign.forbids_start() => {}
             (Some(leader), _) => leader.hear_feed(now, foreign.packets),
@@ -98,7 +100,7 @@ impl Node {
                 let briefing = match (&self.follower, &mut self.leader) {
                     (Some(follower), _) => follower.briefing(),
                     (None, Some(leader)) => {
-                        leader.newly_gated().for_each(|receiver| source.window.lock().wait_for(receiver));
+                        leader.update_window(&source.window);
                         leader.briefing()
                     }
                     (None, None) => None,

@@ -10,7 +10,6 @@ use super::{
     credit::SharedWindow,
     message::{Ask, BlastState, Credit, Cue, MeshPlace, Message, Probe, Stage, Terms, Turn},
     prober::Prober,
-    repeat::Repeat,
     wire::RunId,
 };
 use crate::model::Peer;
@@ -44,12 +43,19 @@ pub struct Source {
     pub(super) prober: Prober,
     pub(super) probing: bool,
     pub(super) shares_group: bool,
+    pub(super) muted_until: Duration,
     in_mesh: bool,
     /// When the join event of each stream's group came.
     joined_at: Vec<Duration>,
     serial: u32,
-    /// Since when the blast has waited for credits, and when to ask for them again.
-    held_up: Option<(Duration, Repeat)>,
+    /// While the blast waits for credits.
+    held_up: Option<HeldUp>,
+}
+
+#[derive(Clone, Copy)]
+struct HeldUp {
+    since: Duration,
+    ask_at: Duration,
 }
 
 impl Source {
@@ -63,12 +69,24 @@ impl Source {
         };
         let (prober, in_mesh, (blast, window, held_up)) =
             (prober.for_gate(max_ready), mesh_sources.is_some(), Default::default());
-        Self { blast, window, run, prober, probing: true, shares_group, in_mesh, joined_at, serial: 0, held_up }
+        Self {
+            blast,
+            window,
+            run,
+            prober,
+            probing: true,
+            shares_group,
+            muted_until: now,
+            in_mesh,
+            joined_at,
+            serial: 0,
+            held_up,
+        }
     }
 
     pub(super) fn deadline(&self) -> Duration {
-        let ask_at = self.held_up.map_or(Duration::MAX, |(_, repeat)| repeat.at);
-        if self.probing { self.prober.at } else { ask_at }
+        let ask_at = self.held_up.map_or(Duration::MAX, |held_up| held_up.ask_at);
+        if self.probing { self.prober.at.max(self.muted_until) } else { ask_at }
     }
 
     /// Without a briefing it sends nothing.
@@ -97,6 +115,7 @@ impl Source {
             self.prober.hurry(now + (ANSWER_SLOT * others.into()).mul_f64(rng.f64()));
         }
         if self.probing
+            && now >= self.muted_until
             && let Some((stream, age, previous_age)) = self.prober.due(now, |stream| self.joined_at[stream])
         {
             let proof = sources.map(|_| cue.serial);
@@ -123,27 +142,27 @@ impl Source {
         now: Duration,
         turn: &Turn,
         (leader, run, terms): (Peer, RunId, &Terms),
-        held_up: Option<(Duration, Repeat)>,
+        held_up: Option<HeldUp>,
         rng: &mut Rng,
         out: &mut Outbox,
-    ) -> Option<(Duration, Repeat)> {
+    ) -> Option<HeldUp> {
         let (since, wait) = (self.window.lock().waiting_since?, CREDIT_WAIT * turn.sources.into());
-        let first = (since, Repeat::starting(since + wait).no_faster_than(wait));
-        let (_, mut repeat) = held_up.filter(|&(earlier, _)| earlier == since).unwrap_or(first);
-        if repeat.is_due(now, rng) {
-            let mut receivers = self.window.lock().holding_up();
-            // Their heartbeats may still come, in which case the leader would never release them.
-            if now >= since + terms.max_silence {
-                receivers.drain(..).for_each(|id| self.window.lock().take(Credit::unlimited(self.run.nonce, id)));
-            }
-            rng.shuffle(&mut receivers);
-            let asked = receivers.chunks(ASKED).next().map(|asked| Message::HeldUp(self.ask(turn), asked.to_vec()));
-            out.extend(asked.map(|message| Action::Unicast(leader, run, message)));
-            if receivers.len() > ASKED {
-                repeat.at = now + wait;
-            }
+        let held_up =
+            held_up.filter(|held_up| held_up.since == since).unwrap_or(HeldUp { since, ask_at: since + wait });
+        if now < held_up.ask_at {
+            return Some(held_up);
         }
-        Some((since, repeat))
+        let mut receivers = self.window.lock().holding_up();
+        // Their heartbeats may still come, in which case the leader would never release them.
+        if now >= since + terms.max_silence {
+            receivers.drain(..).for_each(|id| self.window.lock().take(Credit::unlimited(self.run.nonce, id)));
+        }
+        rng.shuffle(&mut receivers);
+        receivers.truncate(ASKED);
+        if !receivers.is_empty() {
+            out.push_back(Action::Unicast(leader, run, Message::HeldUp(self.ask(turn), receivers)));
+        }
+        Some(HeldUp { since, ask_at: now + wait.max((now - since) / 16) })
     }
 
     fn ask(&self, turn: &Turn) -> Ask {

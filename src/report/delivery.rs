@@ -37,7 +37,7 @@ pub struct Sent {
     pub unsent: Option<u64>,
 }
 
-/// Times of 10 ms or more for which the sender stood still, beyond what it caught up.
+/// Times for which the sender stood still, beyond what it caught up: from 0.5 ms between paced messages, else from 10 ms.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SenderPauses {
     pub count: u64,

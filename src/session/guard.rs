@@ -23,8 +23,6 @@ use crate::{
 
 /// A feed publishes twice a second or more. The rest is for the switches to take up the join.
 const LISTEN: Duration = Duration::from_millis(900);
-/// After one packet, for a second.
-const LISTEN_AGAIN: Duration = Duration::from_millis(600);
 const LOOK_GAP: Duration = Duration::from_millis(10);
 /// Lets the fabric finish with the leave, so that the run's own join is a fresh one.
 const REST: Duration = Duration::from_millis(50);
@@ -53,15 +51,24 @@ impl Sentinel {
     }
 }
 
-pub fn refuse_well_known(groups: &[GroupName]) -> Result<()> {
-    groups.iter().find(|group| group.is_well_known()).map_or(Ok(()), |&group| Err(sharing::well_known(group).into()))
+/// By name, or by MGID: several IPv6 addresses map to each one.
+pub fn refuse_well_known(station: &Station, groups: &[GroupName]) -> Result<()> {
+    let is_well_known = |&&group: &&GroupName| {
+        group.is_well_known() || mgid_of(station, group).is_some_and(|mgid| GroupName::Mgid(mgid).is_well_known())
+    };
+    groups.iter().find(is_well_known).map_or(Ok(()), |&group| Err(sharing::well_known(group).into()))
+}
+
+/// On InfiniBand, in the usual scope.
+fn mgid_of(station: &Station, group: GroupName) -> Option<Gid> {
+    JoinRequest { group, port_space: station.setup.port_space, send_only: false }.mgid(station.local.pkey)
 }
 
 /// Refuses groups that are someone else's, for a run with `wanted` other ports. Returns the other ports that the SA
 /// shows in them.
 pub async fn vet(station: &Station, wanted: usize) -> Result<Vec<Gid>> {
     let groups = &station.setup.groups;
-    refuse_well_known(groups)?;
+    refuse_well_known(station, groups)?;
     if !station.setup.is_named || groups[0].is_wildcard() || exist(station, groups).await == Some(false) {
         return Ok(Vec::new());
     }
@@ -77,12 +84,10 @@ pub async fn vet(station: &Station, wanted: usize) -> Result<Vec<Gid>> {
 pub async fn listen(station: &Station, groups: &[GroupName]) -> Result<Foreign> {
     let membership = Membership::join(station, groups, false).await?;
     let sentinel = Sentinel::start(station, &membership)?;
-    let (mut until, mut heard) = (now() + LISTEN, Foreign::default());
-    while now() < until && !heard.forbids_start() {
+    let (until, mut heard) = (now() + LISTEN, Foreign::default());
+    while (now() < until || !heard.in_doubt_for.is_zero()) && !heard.forbids_start() {
         tokio::time::sleep(LOOK_GAP).await;
-        if std::mem::replace(&mut heard, sentinel.heard()).packets < heard.packets {
-            until = until.max(now() + LISTEN_AGAIN);
-        }
+        heard = sentinel.heard();
     }
     drop((sentinel, membership));
     tokio::time::sleep(REST).await;
@@ -116,11 +121,9 @@ async fn ask_sa<T: Send + 'static>(
     let (station, groups) = (station.clone(), groups.to_vec());
     unblock(move || {
         let mut sa = Sa::open(&station.local, &station.setup.keys).ok()?;
-        // The MGIDs are worked out for the usual scope, which is the partition's if its broadcast group has it.
-        let (pkey, port_space) = (station.local.pkey, station.setup.port_space);
-        sa.group(broadcast_mgid(pkey)).ok()??;
-        let mgid = |group| JoinRequest { group, port_space, send_only: false }.mgid(pkey);
-        let mgids = groups.into_iter().map(mgid).collect::<Option<_>>()?;
+        // The usual scope is the partition's if its broadcast group has it.
+        sa.group(broadcast_mgid(station.local.pkey)).ok()??;
+        let mgids = groups.into_iter().map(|group| mgid_of(&station, group)).collect::<Option<_>>()?;
         Some(ask(&mut sa, mgids))
     })
     .await

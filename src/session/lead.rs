@@ -225,7 +225,7 @@ pub async fn measure<'a, 'p>(
 async fn ask_fabric(endpoint: &mut Endpoint<'_, '_>, trace: bool, draft: &mut Draft) -> Result<()> {
     let (mgid, mlid) = (endpoint.group().mgid, endpoint.group().mlid.unwrap_or(Lid(0)));
     let (station, roster) = (endpoint.process.station.clone(), &leader(endpoint).roster);
-    let ports = roster.members().iter().filter(|member| member.identity.place.is_none_or(|place| place.rank() > 0));
+    let ports = roster.followers().filter(|member| member.identity.place.is_none_or(|place| place.rank() > 0));
     let receivers: Vec<_> = ports.map(|member| member.identity.port.clone()).collect();
     let vacancies = roster.vacancies();
     let unheard = (!vacancies.is_empty()).then(|| Unheard {

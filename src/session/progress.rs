@@ -28,12 +28,12 @@ impl LeaderProgress {
         let sent = own.map(|sent| sent * u64::from(leader.plan.terms.parameters.groups));
         endpoint.process.observer.progress(&|| describe(leader, sent));
         let Some(began) = leader.began.filter(|_| leader.phase == Phase::Working) else { return };
-        let members = leader.roster.members();
+        let members = leader.roster.followers();
         if self.previous.is_empty() {
-            self.previous = members.iter().map(|member| (member.id, member.progress)).collect();
+            self.previous = members.clone().map(|member| (member.id, member.progress)).collect();
         }
         if is_due {
-            let lines = members.iter().map(|member| {
+            let lines = members.map(|member| {
                 let previous = self.previous.insert(member.id, member.progress).unwrap_or(member.progress);
                 IntervalReceiver::new(member.identity.port.clone(), previous, member.progress)
             });

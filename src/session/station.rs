@@ -85,7 +85,7 @@ impl Station {
     pub fn identity(&self, place: Option<MeshPlace>) -> Identity {
         let (port, port_key, qps) = (self.local.port.clone(), self.port_key, self.setup.qps);
         let (mtu_bytes, groups) = (self.local.mtu_bytes as u16, self.setup.groups.len() as u16);
-        Identity { port, port_key, mtu_bytes, qps, groups, place }
+        Identity { port, port_key, mtu_bytes, qps, groups, place, is_guest: false }
     }
 
     /// Unless `--cpus` was given, moves this thread, and so every later thread and buffer, to the allowed CPUs that

@@ -152,3 +152,29 @@ fn a_late_receiver_fails_on_what_it_lost_after_it_began_to_hear() {
         assert_has(&lossy.finish().report(1).findings[0].message, "after it began to hear");
     });
 }
+
+#[test]
+fn two_jobs_in_one_group_do_not_overrun_each_other() {
+    in_lab(Lab::small(), || {
+        for (first, second) in [("", ""), ("--session a", "--session b")] {
+            let _receivers = [recv("h1-3", first), recv(RECEIVER, second)];
+            let long = Blast::start(&format!("--expect h1-3 --duration 1h {first}"));
+            let short = send_from("h0-2", &format!("--expect h1-2 -C 300k {second}"), 0);
+            long.sender.signal(nix::sys::signal::SIGINT);
+            assert_eq!(delivery_to(&long.report(130), "h1-3").lost, Some(0));
+            assert!(first.is_empty() || short.receivers.len() == 1);
+        }
+    });
+}
+
+#[test]
+fn the_time_that_a_blast_waits_for_a_dead_link_counts_as_loss() {
+    in_lab(Lab::small(), || {
+        let _receiver = recv(RECEIVER, "");
+        let blast = Blast::start("--duration 4s --max-loss 10%");
+        labctl(&["cut", RECEIVER, "in"]);
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        labctl(&["cut", RECEIVER, "none"]);
+        assert_has(&finding(&blast.report(1), "messages_unsent").message, "stood still in outages");
+    });
+}

@@ -65,6 +65,7 @@ fn well_known_groups_are_not_even_joined() {
     in_lab(Lab::small(), || {
         for command in [
             "send -m 224.0.0.251",
+            "send -m ff15::1 -p ipoib",
             "send -p ipoib -M ff12:401b:ffff::ffff:ffff",
             "send -m 239.255.254.255 --groups 2",
             "settle --first-group 224.0.0.1",

@@ -63,6 +63,8 @@ fn lost_messages_and_lost_credits_stall_nothing() {
         let (report, sent) = (world.report(0), world.report(0).sent.as_ref().unwrap());
         assert_eq!((report.verdict, sent.messages), (verdict, 2000));
         assert!(sent.duration_us < 500_000, "{sent:?}");
+        let has = |code| report.findings.iter().any(|finding| finding.code == code);
+        assert_eq!((has("slow_receiver"), has("credits_lost")), (false, verdict == Verdict::Pass));
     }
 }
 

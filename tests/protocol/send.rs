@@ -124,7 +124,7 @@ fn nobody_waits_for_ever_for_a_dead_peer() {
     let world = Scenario { dies: Some(1), ..CALM }.play(5);
     assert_eq!((world.codes(0), delivery(&world, 2).received), (vec!["receiver_silent"], 20));
 
-    let mut lost_cue = Scenario { dies: Some(0), ..CALM };
+    let mut lost_cue = Scenario { dies: Some(0), open_loop: true, ..CALM };
     lost_cue.cut = Some(Cut { stage: 3, host: 0, inbound: false, kind: |_, _| true });
     let world = lost_cue.play(6);
     assert_eq!((world.codes(1), world.report(1).deliveries[0].received), (vec!["sender_silent"], 20));

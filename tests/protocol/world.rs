@@ -179,7 +179,7 @@ impl Scenario {
         Profile {
             id: number as u64,
             session: Session::named(""),
-            identity: Identity { port, port_key, mtu_bytes: 1024, qps: 1, groups: 1, place },
+            identity: Identity { port, port_key, mtu_bytes: 1024, qps: 1, groups: 1, place, is_guest: false },
             sends: number == 0 || place.is_some(),
             quiet_time: Duration::from_millis(250),
             joined_at: vec![joined_at],

@@ -58,6 +58,13 @@ struct Waiting {
     ahead: Option<usize>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Progress,
+    AskedOnGroup,
+    AskedByLeader,
+}
+
 pub struct Grants {
     /// Names this QP. Its source and limit are filled in for each grant.
     own: Credit,
@@ -72,13 +79,20 @@ pub struct Grants {
 impl Grants {
     pub fn new(receiver: u64, (lane, lanes): (u16, u16), queue_depth: usize) -> Self {
         let (flows, waiting, promised, due) = Default::default();
-        Self { own: Credit { source: 0, receiver, lane, lanes, limit: 0 }, queue_depth, flows, waiting, promised, due }
+        Self {
+            own: Credit { source: 0, receiver, lane, lanes, limit: 0, is_answer: false },
+            queue_depth,
+            flows,
+            waiting,
+            promised,
+            due,
+        }
     }
 
     /// A question that came on the group, behind all that its source had sent.
     pub(in crate::protocol) fn hear(&mut self, run: RunId, ask: Ask, from: Peer) {
         self.flows.entry(run).or_default().port = Some(from);
-        self.answer(run, ask, false);
+        self.answer(run, ask, Occasion::AskedOnGroup);
     }
 
     pub(in crate::protocol) fn hear_from_leader(&mut self, run: RunId, ask: Ask) {
@@ -94,7 +108,7 @@ impl Grants {
         self.promised += flow.promised();
         flow.port = from.or(flow.port);
         if flow.gone() >= flow.next_credit {
-            self.grant(run, false);
+            self.grant(run, Occasion::Progress);
         }
     }
 
@@ -104,12 +118,16 @@ impl Grants {
             for (run, Waiting { ask, ahead }) in std::mem::take(&mut self.waiting) {
                 let left = |ahead: usize| if is_empty { 0 } else { ahead.saturating_sub(taken) };
                 match ahead.map_or(self.queue_depth, left) {
-                    0 => self.answer(run, ask, true),
+                    0 => self.answer(run, ask, Occasion::AskedByLeader),
                     ahead => drop(self.waiting.insert(run, Waiting { ask, ahead: Some(ahead) })),
                 }
             }
         }
         self.due.drain(..)
+    }
+
+    pub(in crate::protocol) fn knows(&self, run: RunId) -> bool {
+        self.flows.contains_key(&run) || self.waiting.contains_key(&run)
     }
 
     /// Takes back what was promised to these sources.
@@ -119,15 +137,15 @@ impl Grants {
         self.promised = self.flows.values().map(Flow::promised).sum();
     }
 
-    fn answer(&mut self, run: RunId, ask: Ask, through_leader: bool) {
+    fn answer(&mut self, run: RunId, ask: Ask, occasion: Occasion) {
         let flow = self.flows.entry(run).or_default();
         self.promised -= flow.promised();
         (flow.credit_qpn, flow.sources, flow.accounted) = (ask.credit_qpn, ask.sources, flow.accounted.max(ask.sent));
         self.promised += flow.promised();
-        self.grant(run, through_leader);
+        self.grant(run, occasion);
     }
 
-    fn grant(&mut self, run: RunId, through_leader: bool) {
+    fn grant(&mut self, run: RunId, occasion: Occasion) {
         let (room, flows) = (room(self.queue_depth), self.flows.len() as u64);
         let Some(flow) = self.flows.get_mut(&run) else { return };
         // A lone source leaves half for the next, which could otherwise wait for as long as this one stands still.
@@ -142,7 +160,9 @@ impl Grants {
         let step = if is_first { 1 + self.own.receiver % step } else { step };
         flow.next_credit = flow.gone().saturating_add(step);
 
-        let credit = Credit { source: run.nonce, limit: flow.limit, ..self.own };
+        let credit =
+            Credit { source: run.nonce, limit: flow.limit, is_answer: occasion != Occasion::Progress, ..self.own };
+        let through_leader = occasion == Occasion::AskedByLeader;
         let direct = flow.port.map(|port| Some(Peer { qpn: flow.credit_qpn, ..port }));
         self.due.extend(direct.into_iter().chain(through_leader.then_some(None)).map(|to| Grant { run, to, credit }));
     }

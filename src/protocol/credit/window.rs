@@ -34,7 +34,10 @@ struct Receiver {
     limits: Vec<u64>,
     /// The least of them.
     limit: u64,
+    /// Only the waits that it ended unasked, which were for its queue and not for something lost.
     waited_for: Duration,
+    /// Whether the credit that last let the source go on was an answer.
+    was_asked: bool,
 }
 
 /// Messages are counted over all QPs and groups.
@@ -64,7 +67,9 @@ impl Window {
     }
 
     pub(in crate::protocol) fn wait_for(&mut self, receiver: u64) {
-        self.receivers.entry(receiver).or_default();
+        let entry = self.receivers.entry(receiver).or_default();
+        self.lanes -= std::mem::take(&mut entry.limits).len();
+        entry.limit = 0;
         self.lowest = (receiver, 0);
     }
 
@@ -75,6 +80,9 @@ impl Window {
         receiver.limits.resize(credit.lanes.into(), 0);
         let limit = &mut receiver.limits[usize::from(credit.lane)];
         *limit = credit.limit.max(*limit);
+        if receiver.limit <= self.claimed {
+            receiver.was_asked = credit.is_answer;
+        }
         receiver.limit = receiver.limits.iter().copied().min().unwrap_or(0).max(receiver.limit);
     }
 
@@ -115,11 +123,13 @@ impl Window {
         self.sent += messages;
     }
 
-    /// Ends the blast. Returns how long it waited, and the receiver that it waited for longest.
+    /// Ends the blast. Returns how long it waited, and the receiver that it waited for longest, unless most of that
+    /// time went on lost messages or credits.
     pub fn close(&mut self, now: Duration) -> (Duration, Option<u64>) {
         self.end_wait(now);
         let slowest = self.receivers.iter().max_by_key(|(_, receiver)| receiver.waited_for);
-        (self.waited, slowest.filter(|_| !self.waited.is_zero()).map(|(&id, _)| id))
+        let for_queues: Duration = self.receivers.values().map(|receiver| receiver.waited_for).sum();
+        (self.waited, slowest.filter(|_| for_queues > self.waited / 2).map(|(&id, _)| id))
     }
 
     /// The receivers that hold up the next message.
@@ -132,7 +142,9 @@ impl Window {
         let Some(since) = self.waiting_since.take().filter(|_| self.claimed > 0) else { return };
         let time = now.saturating_sub(since);
         self.waited += time;
-        self.receivers.entry(self.waiting_for).and_modify(|receiver| receiver.waited_for += time);
+        if let Some(receiver) = self.receivers.get_mut(&self.waiting_for).filter(|receiver| !receiver.was_asked) {
+            receiver.waited_for += time;
+        }
     }
 
     #[inline]

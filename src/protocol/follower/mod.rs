@@ -33,6 +33,8 @@ const SWEEP_GAP: Duration = Duration::from_millis(200);
 const UNANNOUNCED_LIFE: Duration = Duration::from_secs(60);
 /// How often a rank that has not heard rank 0 calls out on the group.
 const CALL_GAP: Duration = Duration::from_secs(1);
+/// Another run is under way if one of its packets came within this time.
+const OTHER_RUN_MEMORY: Duration = Duration::from_millis(100);
 static GATHER: Cue = Cue { serial: 0, stage: Stage::Gather, crowd: 0 };
 
 pub struct Profile {
@@ -108,7 +110,8 @@ impl Follower {
 
     /// The runs whose leaders have answered.
     pub fn serving(&self) -> impl Iterator<Item = (RunId, &Terms)> {
-        self.runs.iter().filter_map(|(&id, run)| Some((id, run.terms.as_ref()?)))
+        let own = self.runs.iter().filter(|(id, _)| id.session == self.host.profile.session);
+        own.filter_map(|(&id, run)| Some((id, run.terms.as_ref()?)))
     }
 
     /// The runs that count towards its invocations.
@@ -117,7 +120,8 @@ impl Follower {
     }
 
     fn is_bystander_of(&self, run: &Run) -> bool {
-        run.standing == Standing::Unexpected && !self.is_standing() && self.host.profile.identity.place.is_none()
+        let is_unwanted = run.standing == Standing::Unexpected && !self.is_standing();
+        run.id.session != self.host.profile.session || is_unwanted && self.host.profile.identity.place.is_none()
     }
 
     pub(super) fn foreign(&self, now: Duration) -> Foreign {
@@ -162,8 +166,14 @@ impl Follower {
         message: Message,
         out: &mut Outbox,
     ) {
-        if id.session != self.host.profile.session {
-            return out.extend(matches!(message, Message::Probe(_)).then_some(Action::Tell(Event::OtherSession)));
+        let is_guest = id.session != self.host.profile.session;
+        if is_guest {
+            out.extend(matches!(message, Message::Probe(_)).then_some(Action::Tell(Event::OtherSession)));
+            // While it has a run of its own, it must be waited for by the others in the group too.
+            let is_busy = self.host.profile.identity.place.is_none() && self.runs.values().any(Run::is_gated);
+            if !is_busy && !self.runs.contains_key(&id) {
+                return;
+            }
         }
         if let Some(crowd) = self.invitation(lane, from, id, &message) {
             self.runs.insert(id, Run::new(now, id, from, crowd, &mut self.host.rng));
@@ -182,7 +192,7 @@ impl Follower {
         if id == run.id {
             let had_terms = run.terms.is_some();
             run.hear(now, lane, from, message, &mut self.host, out);
-            if let Some(terms) = run.terms.as_ref().filter(|_| !had_terms) {
+            if let Some(terms) = run.terms.as_ref().filter(|_| !had_terms && !is_guest) {
                 self.invocations.run_began(terms.invocation, out);
                 out.push_back(Action::Welcomed(id, Box::new(terms.clone())));
             }
@@ -290,6 +300,7 @@ impl Follower {
             });
         }
         let is_alone = self.runs.len() == 1;
+        self.look_at_other_runs(now);
         for run in self.runs.values_mut() {
             if is_alone {
                 run.fit_queues(now, listing, &self.host, out);
@@ -299,6 +310,18 @@ impl Follower {
         if self.exit.is_none() && !self.is_accepting() && self.wanted().next().is_none() && self.runs.len() < MAX_RUNS {
             self.leave(now, Exit::Finished, out);
         }
+    }
+
+    /// Runs that do not gate this receiver share its queue too. They are told to wait for it, and are given time to.
+    fn look_at_other_runs(&mut self, now: Duration) {
+        if self.host.profile.identity.place.is_some() {
+            return;
+        }
+        let gated = self.runs.values().filter(|run| run.is_gated()).count();
+        let is_other = |id| !self.runs.get(&id).is_some_and(Run::is_gated);
+        let last_other = self.runs.values().any(Run::is_proving).then(|| self.host.lanes.last_other_run(is_other));
+        let is_crowded = last_other.flatten().is_some_and(|last| now < last + OTHER_RUN_MEMORY);
+        self.runs.values_mut().for_each(|run| run.note_other_runs(now, gated > 0 && !run.is_gated(), is_crowded));
     }
 
     fn sweep(&mut self, now: Duration, out: &mut Outbox) {
@@ -332,7 +355,10 @@ impl Follower {
         if self.host.profile.identity.place.is_some() {
             self.exit = Some(end.map_or(Exit::Rank0Silent, |end| Exit::Told(end.exit_status)));
         } else if self.is_bystander_of(&run) {
-            let sender = run.into_served(now, end, &mut self.host).map(|served| served.terms.leader);
+            let sender = run
+                .into_served(now, end, &mut self.host)
+                .map(|served| served.terms.leader)
+                .filter(|_| id.session == self.host.profile.session);
             out.extend([Action::Forget(id)].into_iter().chain(sender.map(Event::NotWanted).map(Action::Tell)));
         } else if let Some(served) = run.into_served(now, end, &mut self.host) {
             let next_begun = self.serving().any(|(_, terms)| terms.invocation == served.terms.invocation);
@@ -359,6 +385,7 @@ impl Host {
             identity: Some(Box::new(self.profile.identity.clone())),
             done: 0,
             foreign: self.lanes.foreign(now),
+            is_busy: false,
             queue_depth: self.lanes.queue_depth() as u32,
             progress: Some(Default::default()),
             blast: BlastState::NotBegun,

@@ -28,6 +28,8 @@ const HEARTBEAT_SLOT: Duration = Duration::from_micros(250);
 const SHORTEST_HEARTBEAT: Duration = Duration::from_millis(10);
 /// A cue that came by unicast has not passed through the receive queues, which get this long to empty.
 const FLUSH_GRACE: Duration = Duration::from_millis(50);
+/// How long another run may take to hear of this receiver: a gap between its cues, and an exchange.
+const INTRODUCTION: Duration = Duration::from_millis(400);
 const MAX_SILENCES: usize = 256;
 
 enum Count {
@@ -55,6 +57,11 @@ pub(super) struct Run {
     /// The latest cue whose proofs, or whose own copies, have come on the group: by lane, source and stream.
     arrived: (u32, HashSet<(usize, u32, u16)>),
     has_fitted_queues: bool,
+    opened_at: Duration,
+    /// As in its status.
+    is_busy: bool,
+    /// The proof is not confirmed yet, because another run may not be waiting for this receiver.
+    is_held: bool,
     count: Count,
     witness: Option<Witness>,
     trials: u64,
@@ -84,6 +91,9 @@ impl Run {
             check_at: Duration::MAX,
             arrived: Default::default(),
             has_fitted_queues: false,
+            opened_at: now,
+            is_busy: false,
+            is_held: false,
             count: Count::Open,
             witness: None,
             trials: 0,
@@ -106,6 +116,21 @@ impl Run {
             }
             _ => None,
         }
+    }
+
+    pub fn is_gated(&self) -> bool {
+        self.standing == Standing::Gated
+    }
+
+    pub fn is_proving(&self) -> bool {
+        matches!(self.cue.stage, Stage::Prove { .. }) && self.done < self.cue.serial
+    }
+
+    pub fn note_other_runs(&mut self, now: Duration, is_busy: bool, is_crowded: bool) {
+        if std::mem::replace(&mut self.is_busy, is_busy) != is_busy && self.terms.is_some() {
+            self.report_at = now;
+        }
+        self.is_held = is_crowded && now < self.opened_at + INTRODUCTION;
     }
 
     pub fn deadline(&self) -> Duration {
@@ -174,7 +199,9 @@ impl Run {
                 host.lanes.ask(now, RunId { nonce: ask.source, ..self.id }, ask);
                 out.push_back(Action::WakeLanes);
             }
-            (Message::Order(order), None) => self.obey(now, order, host, out),
+            (Message::Order(order), None) if self.id.session == host.profile.session => {
+                self.obey(now, order, host, out)
+            }
             (Message::TrialProbe(probe), Some(0)) => {
                 if self.witness.as_mut().is_some_and(|witness| witness.hear(now, probe)) {
                     self.tell_trial_state(now, host, out);
@@ -247,11 +274,16 @@ impl Run {
         let is_heartbeat = self.heartbeat.is_due(now, &mut host.rng);
         if is_heartbeat || now >= self.report_at {
             (self.serial, self.report_at) = (self.serial + 1, Duration::MAX);
-            let introduction = host.introduction(now);
+            let mut introduction = host.introduction(now);
+            introduction
+                .identity
+                .iter_mut()
+                .for_each(|identity| identity.is_guest = self.id.session != host.profile.session);
             let status = Status {
                 serial: self.serial,
                 identity: introduction.identity.filter(|_| self.terms.is_none()),
                 done: self.done,
+                is_busy: self.is_busy,
                 progress: is_heartbeat.then(|| host.lanes.survey(now, host.counts_for(self.id)).progress),
                 blast: blast.clone(),
                 account_bytes: if let Count::Offered(_, encoded) = &self.count {
@@ -274,6 +306,7 @@ impl Run {
                 let others = usize::from(*sources).saturating_sub(host.profile.sends.into());
                 // Each rank asks the SA about its own port only, so that the queries grow linearly with the ranks.
                 self.prepared
+                    && !self.is_held
                     && (listing.settled || place.is_none())
                     && arrived >= others * terms.parameters.streams() * host.lanes.count()
             }

@@ -7,7 +7,10 @@ mod start;
 pub mod trials;
 pub mod turns;
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    time::Duration,
+};
 
 use collector::Collector;
 use fastrand::Rng;
@@ -20,7 +23,8 @@ use turns::Turns;
 use super::{
     ANSWER_SLOT, MAX_RANKS, SILENCE,
     action::{Action, Event, Outbox},
-    message::{BlastState, Cue, End, MemberId, MeshPlace, Message, Reply, Stage, Status, Terms, Totals, Turn},
+    credit::SharedWindow,
+    message::{BlastState, Credit, Cue, End, MemberId, MeshPlace, Message, Reply, Stage, Status, Terms, Totals, Turn},
     repeat::Repeat,
     source::Briefing,
     wire::RunId,
@@ -108,8 +112,8 @@ pub struct Leader {
     announced: bool,
     beacon_at: Duration,
     next_polled: usize,
-    /// The members before this one are known to the leader's own source.
-    briefed: usize,
+    /// Members that were heard since the leader's own source was last told whom to wait for.
+    heard_since_briefing: BTreeSet<usize>,
     /// When the stage is over, whoever has not done it.
     give_up_at: Duration,
     sweep_at: Duration,
@@ -134,7 +138,7 @@ impl Leader {
             announced: false,
             beacon_at: now,
             next_polled: 0,
-            briefed: 0,
+            heard_since_briefing: BTreeSet::new(),
             give_up_at: Duration::MAX,
             sweep_at: now + SWEEP_GAP,
             stopping: false,
@@ -164,11 +168,19 @@ impl Leader {
         self.is_measuring().then_some(Briefing { cue: &self.cue, leader })
     }
 
-    /// The receivers that the leader's own blast must wait for from now on. Without proof, they come during it.
-    pub(super) fn newly_gated(&mut self) -> impl Iterator<Item = MemberId> {
-        let known = if self.phase == Phase::Working { self.roster.members().len() } else { self.briefed };
-        let new = &self.roster.members()[std::mem::replace(&mut self.briefed, known)..known];
-        new.iter().filter(|member| member.is_gated()).map(|member| member.id)
+    /// Tells the leader's own blast whom to wait for. Without proof, or from other runs, they come during it.
+    pub(super) fn update_window(&mut self, window: &SharedWindow) {
+        while let Some(index) = (self.phase == Phase::Working).then(|| self.heard_since_briefing.pop_first()).flatten()
+        {
+            self.roster.update(index, |member| {
+                let is_waited_for = member.is_waited_for();
+                match (std::mem::replace(&mut member.is_in_window, is_waited_for), is_waited_for) {
+                    (false, true) => window.lock().wait_for(member.id),
+                    (true, false) => window.lock().take(Credit::unlimited(self.plan.run.nonce, member.id)),
+                    _ => {}
+                }
+            });
+        }
     }
 
     pub(super) fn deadline(&self) -> Duration {
@@ -222,6 +234,12 @@ impl Leader {
         self.fail(now, Trouble::GroupInUse { receiver: self.plan.terms.leader.clone(), packets });
     }
 
+    pub(super) fn hold_start(&mut self, now: Duration, time: Duration) {
+        if !time.is_zero() && !self.plan.share_group {
+            self.start.hold(now + time);
+        }
+    }
+
     fn fail(&mut self, now: Duration, trouble: Trouble) {
         if self.is_measuring() {
             self.trouble = Some(trouble);
@@ -257,6 +275,8 @@ impl Leader {
         }
         let Some(index) = known.or_else(|| self.admit(now, from, status, out)) else { return };
         self.roster.hear(now, index, from, status, &self.cue);
+        self.heard_since_briefing.insert(index);
+        self.hold_start(now, status.foreign.in_doubt_for);
         let member = &self.roster.members()[index];
         if status.progress.is_some() {
             let terms = status.identity.is_some().then(|| Box::new(self.plan.terms.clone()));

@@ -14,10 +14,12 @@ use crate::{
 pub fn hear(run: RunId, roster: &Roster, from: Peer, message: &Message, out: &mut Outbox) {
     match message {
         Message::HeldUp(ask, receivers) => {
-            out.extend(receivers.iter().map(|&id| match roster.by_credit_id(id).filter(|member| member.is_gated()) {
-                Some(member) => Action::Unicast(member.address, run, Message::Ask(*ask)),
-                None => Action::Unicast(from, run, Message::Credit(Credit::unlimited(ask.source, id))),
-            }))
+            out.extend(receivers.iter().map(
+                |&id| match roster.by_credit_id(id).filter(|member| member.is_waited_for()) {
+                    Some(member) => Action::Unicast(member.address, run, Message::Ask(*ask)),
+                    None => Action::Unicast(from, run, Message::Credit(Credit::unlimited(ask.source, id))),
+                },
+            ))
         }
         Message::CreditToRelay(credit) => {
             let rank = roster.by_credit_id(MeshPlace::rank_of(credit.source).into()).map(|member| member.address);

@@ -66,6 +66,9 @@ pub struct Member {
     pub account: Option<Vec<u8>>,
     pub(super) last_heard: Duration,
     pub(super) queue_depth: u32,
+    pub(super) is_busy: bool,
+    /// Whether the leader's own source waits for it.
+    pub(super) is_in_window: bool,
     pub(super) serial: u32,
     pub(super) collecting: bool,
     pub(super) said_bye: bool,
@@ -81,6 +84,10 @@ impl Member {
     /// Whether the run waits for it.
     pub fn is_gated(&self) -> bool {
         self.is_present() && self.standing == Standing::Gated
+    }
+
+    pub(super) fn is_waited_for(&self) -> bool {
+        self.is_gated() || self.is_present() && self.is_busy
     }
 
     /// What it is told. One that is not wanted waits for another sender, even if it is on this one's port.
@@ -120,7 +127,6 @@ pub struct Census {
 pub struct Roster {
     members: Vec<Member>,
     index: HashMap<MemberId, usize>,
-    /// Of the members that came in time to be gated.
     by_credit_id: HashMap<u64, usize>,
     places: Vec<Place>,
     /// The fewest members that can fill every place.
@@ -155,6 +161,11 @@ impl Roster {
 
     pub fn members(&self) -> &[Member] {
         &self.members
+    }
+
+    /// Without the guests.
+    pub fn followers(&self) -> impl Iterator<Item = &Member> + Clone {
+        self.members.iter().filter(|member| !member.identity.is_guest)
     }
 
     pub fn member(&self, id: MemberId) -> Option<&Member> {
@@ -207,20 +218,24 @@ impl Roster {
         let fills = |place: &usize| self.places[*place].name.as_ref().is_none_or(|name| is_host(name, &identity.port));
         let places: Vec<_> = match identity.place.map(|place| usize::from(place.rank())) {
             Some(rank) => Vec::from_iter((rank < self.places.len()).then_some(rank)),
+            None if identity.is_guest => Vec::new(),
             None => (0..self.places.len()).filter(fills).collect(),
         };
-        let standing = if self.local_port_key == Some(identity.port_key) && identity.place.is_none() {
-            Standing::Local
-        } else if places.is_empty() {
-            Standing::Unexpected
-        } else if self.fixed {
-            Standing::Late
-        } else {
-            Standing::Gated
-        };
+        let standing =
+            if self.local_port_key == Some(identity.port_key) && identity.place.is_none() && !identity.is_guest {
+                Standing::Local
+            } else if places.is_empty() {
+                Standing::Unexpected
+            } else if self.fixed {
+                Standing::Late
+            } else {
+                Standing::Gated
+            };
         let index = self.members.len();
         self.index.insert(id, index);
-        self.by_credit_id.extend((standing == Standing::Gated).then_some((credit_id(id, identity.place), index)));
+        self.by_credit_id.extend(
+            (standing == Standing::Gated || identity.place.is_none()).then_some((credit_id(id, identity.place), index)),
+        );
         self.members.push(Member {
             id,
             identity,
@@ -235,6 +250,8 @@ impl Roster {
             account: None,
             last_heard: now,
             queue_depth: 0,
+            is_busy: false,
+            is_in_window: false,
             serial: 0,
             collecting: false,
             said_bye: false,
@@ -255,6 +272,7 @@ impl Roster {
             member.done |= status.done == cue.serial;
             if status.serial >= member.serial {
                 (member.serial, member.address, member.queue_depth) = (status.serial, from, status.queue_depth);
+                member.is_busy = status.is_busy;
                 member.progress = status.progress.unwrap_or(member.progress);
             }
             // The accounts are closed without a blast that ends later.

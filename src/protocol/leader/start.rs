@@ -47,6 +47,7 @@ pub struct Start {
     satisfied_at: Option<Duration>,
     accepts_fewer: bool,
     ready_at: Option<Duration>,
+    held_until: Duration,
 }
 
 impl Start {
@@ -61,6 +62,7 @@ impl Start {
             satisfied_at: None,
             accepts_fewer: false,
             ready_at: None,
+            held_until: Duration::ZERO,
         }
     }
 
@@ -74,6 +76,9 @@ impl Start {
         sa_required: bool,
     ) -> Decision {
         self.wake_at = Duration::MAX;
+        if !self.has_come(now, self.held_until) {
+            return Decision::Wait;
+        }
         // Whoever asks the SA gives up by itself, and is given time to say why.
         let sa_overdue = !listing.settled && self.has_come(now, self.give_up_at + SILENCE);
         if (sa_required || ready == Ready::Sa) && (listing.failed || sa_overdue) {
@@ -100,6 +105,12 @@ impl Start {
             (false, true) => Decision::NotReady,
             _ => Decision::Wait,
         }
+    }
+
+    /// Nothing starts or gives up before then, or in the moment after it that the proof may need.
+    pub fn hold(&mut self, until: Duration) {
+        self.held_until = self.held_until.max(until.min(self.joined_at + 2 * self.timeout + SILENCE));
+        self.give_up_at = self.give_up_at.max(self.held_until + 10 * GRACE);
     }
 
     pub fn has_waited_for_strangers(&mut self, now: Duration) -> bool {

@@ -81,18 +81,23 @@ impl Lanes {
         survey
     }
 
-    /// Recent foreign packets that no run has reported.
     pub fn foreign(&self, now: Duration) -> Foreign {
-        let foreign = self.tallies[0].lock().foreign;
-        let packets = foreign.recent(now).min(foreign.packets - self.foreign_reported[0]);
-        Foreign { packets, steady: foreign.is_steady(now) }
+        self.tallies[0].lock().foreign.recent(now, self.foreign_reported[0])
+    }
+
+    /// When a packet last came of another session, or of a run that `is_other` picks.
+    pub(crate) fn last_other_run(&self, is_other: impl Fn(RunId) -> bool) -> Option<Duration> {
+        let tally = self.tallies[0].lock();
+        let others = tally.streams().iter().filter(|stream| is_other(stream.run));
+        others.map(|stream| stream.last_heard).chain(tally.last_other_session).max()
     }
 
     /// Each lane answers once its queue has turned over.
     pub(crate) fn ask(&self, now: Duration, source: RunId, ask: Ask) {
         for mut tally in self.tallies.iter().map(SharedTally::lock) {
-            if tally.open(now, source, 0).is_some() {
-                tally.grants.hear_from_leader(source, ask);
+            tally.grants.hear_from_leader(source, ask);
+            if tally.open(now, source, 0).is_none() {
+                tally.grants.end(|run| run == source);
             }
         }
     }

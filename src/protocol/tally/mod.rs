@@ -73,6 +73,7 @@ pub struct Tally {
     hot: usize,
     ended: VecDeque<RunId>,
     foreign: ForeignTraffic,
+    last_other_session: Option<Duration>,
     pub grants: Grants,
 }
 
@@ -87,6 +88,7 @@ impl Tally {
             hot: 0,
             ended: VecDeque::new(),
             foreign: ForeignTraffic::default(),
+            last_other_session: None,
         }
     }
 
@@ -160,7 +162,9 @@ impl Tally {
         let stream = &mut self.streams[place];
         let (highest, is_new) = (stream.ledger.next(), stream.take(now, data, size, from));
         self.grants.count(data.run, Some(from), stream.ledger.next() - highest, is_new.into());
-        if let Some(tag) = data.echo.filter(|_| is_new && self.own != Some(data.run)) {
+        if let Some(tag) =
+            data.echo.filter(|_| is_new && self.own != Some(data.run) && data.run.session == self.session)
+        {
             notify(Notice::EchoWanted { from, run: data.run, tag, sequence: data.sequence });
         }
     }
@@ -169,7 +173,12 @@ impl Tally {
         if let Some(&place) = self.places.get(&(run, number)) {
             return Some(place);
         }
-        if run.session != self.session || self.streams.len() >= MAX_OPEN_STREAMS || self.ended.contains(&run) {
+        // Another session's run is counted only while it is given credits.
+        if run.session != self.session && !self.grants.knows(run) {
+            self.last_other_session = Some(now);
+            return None;
+        }
+        if self.streams.len() >= MAX_OPEN_STREAMS || self.ended.contains(&run) {
             return None;
         }
         self.places.insert((run, number), self.streams.len());

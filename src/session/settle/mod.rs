@@ -63,7 +63,7 @@ pub async fn run(process: &mut Process<'_>, options: &Options) -> anyhow::Result
     let schedule = |run| Schedule::Trials(Box::new(Trials::new(run, port, options.plan)));
     let opened = async {
         if !options.run.share_group {
-            guard::refuse_well_known(&options.range)?;
+            guard::refuse_well_known(&process.station, &options.range)?;
         }
         options.run.open(process, schedule).await
     };
