@@ -114,7 +114,14 @@ class Case:
         baseline, unit = statistics.median(self.median(side) for side, _ in self.pairs), " µs" if is_time else "%"
         figures = [digits(baseline), f"{self.noise():,.1f}{unit}", f"{self.change():+,.1f}{unit}"]
         wider = self.red(WIDER) if self.runs.startswith("unpaced") else ""
-        return [self.runs, self.cause, self.metric, *figures, self.red("loss=off" if "capped" in self.runs else ""), wider]
+        return [
+            self.runs,
+            self.cause,
+            self.metric,
+            *figures,
+            self.red("loss=off" if "capped" in self.runs else ""),
+            wider,
+        ]
 
 
 def speed(sides: Json) -> list[float]:

@@ -153,7 +153,9 @@ def instructions(sizes: list[int]) -> Json:
         row["perftest receiving"] = each(received[1])
         blast = f"send --size {size} --duration 6s"
         with receiver(server, ""):
-            report = reports(ib_host("h0-1", "--discard chained").through(callgrind).probe(f"{blast} {OPEN_LOOP}"), (1,))[0]
+            report = reports(
+                ib_host("h0-1", "--discard chained").through(callgrind).probe(f"{blast} {OPEN_LOOP}"), (1,)
+            )[0]
         row["ours sending"] = each(report["sent"]["messages"])
         with receiver(server.through(callgrind), "") as process:
             report = reports(sender.probe(blast))[0]
