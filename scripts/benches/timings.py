@@ -25,7 +25,8 @@ def after_the_last_switch(sweeping: bool, rounds: int) -> Json:
             run("labctl sweep --wait")
             if sweeping:
                 run("labctl sweep")
-            readiness = reports(ib_host("h0-1").probe(f"send {group}"))[0]["readiness"]
+            # Otherwise it would listen to the group first, and the sweep would be over before its join.
+            readiness = reports(ib_host("h0-1").probe(f"send {group} --share-group"))[0]["readiness"]
         notes = journal()
         first_message = max(at for at, words in notes if words[0] == "chained")
         programmed = max(at for at, words in notes if words[0] == "programmed" and at < first_message)
