@@ -1,6 +1,8 @@
 //! The part of a process that leads a run: it gathers the followers, cues the stages, and collects the accounts.
 
 mod collector;
+mod cues;
+mod hearing;
 mod relay;
 pub mod roster;
 mod start;
@@ -21,23 +23,17 @@ use trials::Trials;
 use turns::Turns;
 
 use super::{
-    ANSWER_SLOT, MAX_RANKS, SILENCE,
-    action::{Action, Event, Outbox},
+    MAX_RANKS, SILENCE,
+    action::{Action, Outbox},
     credit::SharedWindow,
-    message::{BlastState, Credit, Cue, End, MemberId, MeshPlace, Message, Reply, Stage, Status, Terms, Totals, Turn},
+    message::{Credit, Cue, End, Message, Stage, Terms, Totals, Turn},
     repeat::Repeat,
     source::Briefing,
     wire::RunId,
 };
 use crate::model::{Gid, Listing, Peer, Port, Ready, Standing};
 
-/// Between the cues of a stage that waits for nobody. They find late followers, and tell a new address.
-const BEACON_GAP: Duration = Duration::from_millis(250);
-/// Between a mesh's first cues, since rank 0 may send no probes.
-const GATHER_GAP: Duration = Duration::from_millis(10);
 const SWEEP_GAP: Duration = Duration::from_millis(100);
-/// Followers asked by unicast at once, few enough that their answers fit the control queue.
-const POLLED: usize = 64;
 /// How long a run that is stopping waits for accounts: the followers' quiet time, and some repeats.
 const LAST_CALL: Duration = Duration::from_secs(1);
 /// How long the end is repeated. A follower that misses it ends by itself.
@@ -247,110 +243,6 @@ impl Leader {
         }
     }
 
-    pub(super) fn hear(&mut self, now: Duration, from: Peer, run: RunId, message: &Message, out: &mut Outbox) {
-        let in_this_mesh = matches!(self.schedule, Schedule::Turns(_)) && run.session == self.plan.run.session;
-        match message {
-            // A rank that hears nothing on the group calls out under an identifier of its own.
-            Message::Status(status) if run == self.plan.run || in_this_mesh && status.serial == 0 => {
-                self.hear_status(now, from, status, out)
-            }
-            Message::Cue(Cue { stage: Stage::Gather, .. })
-                if run != self.plan.run && in_this_mesh && self.cue.stage == Stage::Gather =>
-            {
-                self.fail(now, Trouble::RankClaimedTwice(0));
-            }
-            _ if run != self.plan.run => {}
-            Message::Part { member, offset, bytes } => self.hear_part(now, *member, *offset, bytes),
-            Message::Bye { member } => self.hear_bye(*member),
-            Message::TrialState(state) => self.trials().into_iter().for_each(|trials| trials.hear(now, state)),
-            _ => relay::hear(run, &self.roster, from, message, out),
-        }
-    }
-
-    fn hear_status(&mut self, now: Duration, from: Peer, status: &Status, out: &mut Outbox) {
-        let known = self.roster.find(status.member);
-        if let Some(end) = self.end {
-            let terms = known.map(|index| self.terms_of(&self.roster.members()[index]));
-            return out.push_back(Action::Unicast(from, self.plan.run, Message::End(end, terms)));
-        }
-        let Some(index) = known.or_else(|| self.admit(now, from, status, out)) else { return };
-        self.roster.hear(now, index, from, status, &self.cue);
-        self.heard_since_briefing.insert(index);
-        self.hold_start(now, status.foreign.in_doubt_for);
-        let member = &self.roster.members()[index];
-        if status.progress.is_some() {
-            let terms = status.identity.is_some().then(|| Box::new(self.plan.terms.clone()));
-            let reply =
-                Reply { serial: status.serial, standing: member.standing_to_tell(), terms, cue: self.cue.clone() };
-            out.push_back(Action::Unicast(from, self.plan.run, Message::Reply(reply)));
-        }
-        if status.blast == BlastState::Running && !member.done && matches!(self.cue.stage, Stage::Send(_)) {
-            self.give_up_at = now + self.plan.terms.max_silence;
-        }
-        let in_use = status.foreign.steady || self.phase == Phase::Starting && status.foreign.forbids_start();
-        if in_use && !self.plan.share_group && self.phase <= Phase::Working {
-            let receiver = member.identity.port.clone();
-            return self.fail(now, Trouble::GroupInUse { receiver, packets: status.foreign.packets });
-        }
-        if let Some(length) = status.account_bytes.filter(|_| member.is_present() && !member.collecting) {
-            let accepted = self.collector.start(index, length, member.identity.mtu_bytes.min(self.plan.mtu_bytes));
-            self.roster.update(index, |member| {
-                (member.collecting, member.departure) = (true, (!accepted).then_some(Departure::NoAccount));
-            });
-        }
-    }
-
-    fn admit(&mut self, now: Duration, from: Peer, status: &Status, out: &mut Outbox) -> Option<usize> {
-        let identity = status.identity.as_deref().filter(|_| self.phase != Phase::Collected)?;
-        let index = self.roster.admit(now, status.member, identity.clone(), from)?;
-        self.cue.crowd = self.crowd();
-        let (port, standing) = (identity.port.clone(), self.roster.members()[index].standing);
-        if port.gid == self.plan.terms.leader.gid {
-            out.push_back(Action::ShareMembership);
-        }
-        let trouble = match (&self.schedule, identity.place, standing) {
-            (Schedule::Turns(turns), Some(place), _) if !self.roster.is_fixed() => {
-                let rank = place.rank();
-                if place.flags != turns.flags || standing != Standing::Gated {
-                    Some(Trouble::OtherFlags { rank, port })
-                } else {
-                    (self.roster.heard_in_place(rank.into()) > 1).then_some(Trouble::RankClaimedTwice(rank))
-                }
-            }
-            (_, None, Standing::Gated) => {
-                out.push_back(Action::AskSa(port.clone()));
-                let groups = identity.groups;
-                (groups < self.plan.terms.parameters.groups).then_some(Trouble::TooFewGroups { receiver: port, groups })
-            }
-            (_, _, Standing::Local) => {
-                out.push_back(Action::Tell(Event::LocalReceiver(port)));
-                None
-            }
-            _ => None,
-        };
-        if let Some(trouble) = trouble {
-            self.fail(now, trouble);
-        }
-        Some(index)
-    }
-
-    fn hear_part(&mut self, now: Duration, member: MemberId, offset: u32, bytes: &[u8]) {
-        let Some(index) = self.roster.find(member) else { return };
-        let Some(account) = self.collector.take(index, offset, bytes) else { return };
-        self.roster.update(index, |member| (member.last_heard, member.account) = (now, account));
-        if self.phase == Phase::Collecting {
-            self.give_up_at = now + self.collection_patience();
-        }
-    }
-
-    fn hear_bye(&mut self, member: MemberId) {
-        let Some(index) = self.roster.find(member) else { return };
-        self.roster.update(index, |member| member.said_bye = true);
-        if self.roster.members()[index].account.is_none() && self.end.is_none() {
-            self.give_up_on(Departure::Left, |other| other.id == member);
-        }
-    }
-
     pub(super) fn tick(&mut self, now: Duration, listing: Listing, out: &mut Outbox) {
         if now >= self.sweep_at && self.phase < Phase::Collected {
             self.sweep_at = now + SWEEP_GAP;
@@ -494,75 +386,6 @@ impl Leader {
             let message = Message::Pull { offset: pull.offset, bytes: pull.bytes, standing: member.standing_to_tell() };
             out.push_back(Action::Unicast(member.address, self.plan.run, message));
         });
-    }
-
-    fn enter(&mut self, now: Duration, stage: Stage) {
-        let takes_part = |member: &Member| match (&stage, &self.schedule, member.identity.place.map(MeshPlace::rank)) {
-            (Stage::Send(turn), Schedule::Turns(turns), Some(rank)) => turn.ranks.contains(&rank) && turns.sends(rank),
-            (stage, ..) => matches!(stage, Stage::Prove { .. } | Stage::Flush),
-        };
-        self.roster.update_all(|member| member.done = !takes_part(member));
-        self.give_up_at = match (&stage, &self.schedule) {
-            (Stage::Close(_), _) => now + self.collection_patience(),
-            (Stage::Flush | Stage::Send(_), Schedule::Turns(_)) => now + self.plan.terms.max_silence,
-            // `Start` and `Trials` keep their own deadlines, and the send loops end when their queues stall.
-            _ => Duration::MAX,
-        };
-        if matches!(stage, Stage::Send(_) | Stage::Trials) {
-            self.began.get_or_insert(now);
-        }
-        self.cue = Cue { serial: self.cue.serial + 1, stage, crowd: self.crowd() };
-        self.announce = Repeat::starting(now).no_faster_than(ANSWER_SLOT * 3 * self.cue.crowd.into());
-        self.announced = false;
-        // The leader's own probes and data come first.
-        if !matches!(self.schedule, Schedule::Turns(_)) && matches!(self.cue.stage, Stage::Gather | Stage::Send(_)) {
-            self.announce.at = now + BEACON_GAP;
-        }
-    }
-
-    /// One packet to the group reaches most followers. Unicast is for the few that have not answered it.
-    fn announce(&mut self, now: Duration, out: &mut Outbox) {
-        let (run, first) = (self.plan.run, !std::mem::replace(&mut self.announced, true));
-        let is_awaited = |member: &Member| match (self.end, &self.cue.stage) {
-            (Some(_), _) => member.is_lingering(),
-            (None, Stage::Close(_)) => member.is_present() && !member.collecting,
-            (None, _) => member.is_gated() && !member.done,
-        };
-        let message = |member: Option<&Member>| match self.end {
-            Some(end) => Message::End(end, member.map(|member| self.terms_of(member))),
-            None => Message::Cue(self.cue.clone()),
-        };
-        let members = self.roster.members();
-        let waits = members.iter().any(is_awaited);
-        let to_one = self.end.is_none() && matches!(&self.cue.stage, Stage::Send(turn) if turn.ranks.len() == 1);
-        let is_in_use = matches!(self.trouble, Some(Trouble::GroupInUse { .. } | Trouble::OtherMembers(_)));
-        let on_group = !is_in_use && (!to_one || now >= self.beacon_at);
-        if on_group {
-            out.push_back(Action::Multicast(run, message(None)));
-        }
-        let in_turn = (self.next_polled..members.len()).chain(0..self.next_polled);
-        let polled = in_turn.filter(|&index| is_awaited(&members[index]));
-        let mut next_polled = self.next_polled;
-        for index in
-            polled.filter(|&index| to_one || is_in_use || !first || members[index].address == Peer::OWN).take(POLLED)
-        {
-            out.push_back(Action::Unicast(members[index].address, run, message(Some(&members[index]))));
-            next_polled = index + 1;
-        }
-        self.next_polled = next_polled;
-        if on_group {
-            self.beacon_at = now + BEACON_GAP;
-        }
-        if !waits && self.end.is_none() {
-            let waited = now.saturating_sub(self.plan.joined_at);
-            self.announce.at = now
-                + match (&self.cue.stage, &self.schedule) {
-                    (Stage::Gather, Schedule::Turns(_)) => GATHER_GAP.max(waited / 100).min(BEACON_GAP),
-                    // The probes do the same job.
-                    (Stage::Gather, _) => BEACON_GAP.max(waited),
-                    _ => BEACON_GAP,
-                };
-        }
     }
 
     /// A rank that follows no cue has died, unless its heartbeats still come.
