@@ -26,8 +26,14 @@ const KIND_CONTROL: u8 = 1;
 const KIND_VERSION_NOTICE: u8 = 2;
 const CONTROL_HEADER_BYTES: usize = 20;
 
+/// Starts on a cache line, as a received message does, so that no load of a comparison spans two lines.
+#[repr(align(64))]
+struct Aligned([u8; MAX_MESSAGE_BYTES]);
+
 /// What follows every header. No stretch of it repeats, so shifted or swapped bytes show.
-pub static PATTERN: [u8; MAX_MESSAGE_BYTES] = {
+pub static PATTERN: &[u8; MAX_MESSAGE_BYTES] = &ALIGNED_PATTERN.0;
+
+static ALIGNED_PATTERN: Aligned = {
     let mut pattern = [0; MAX_MESSAGE_BYTES];
     let (mut state, mut index) = (1u32, 0);
     while index < MAX_MESSAGE_BYTES {
@@ -35,7 +41,7 @@ pub static PATTERN: [u8; MAX_MESSAGE_BYTES] = {
         pattern[index] = (state >> 24) as u8;
         index += 1;
     }
-    pattern
+    Aligned(pattern)
 };
 
 /// A hash of the `--session` name.

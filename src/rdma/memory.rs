@@ -1,7 +1,7 @@
 //! Registered memory, cut into equal slots.
 
 use std::{
-    alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error},
+    alloc::{Layout, alloc, dealloc, handle_alloc_error},
     ops::Range,
     ptr::NonNull,
     sync::Arc,
@@ -12,6 +12,8 @@ use rdma_sys::*;
 use super::{Adapter, Result, created};
 
 pub(super) const CACHE_LINE: usize = 64;
+const PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
 
 pub(super) struct Slots {
     base: NonNull<u8>,
@@ -26,9 +28,7 @@ impl Slots {
     pub fn register(adapter: &Arc<Adapter>, count: usize, slot_bytes: usize) -> Result<Self> {
         // An odd number of lines spreads the slots' headers over all cache sets.
         let stride = (slot_bytes.div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
-        let layout = Layout::from_size_align(count.max(1) * stride, 4096).expect("queue sizes are bounded");
-        // SAFETY: the layout is not empty.
-        let base = NonNull::new(unsafe { alloc_zeroed(layout) }).unwrap_or_else(|| handle_alloc_error(layout));
+        let (base, layout) = allocate(count.max(1) * stride);
         let access = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
         // SAFETY: the memory is ours, and stays allocated while it is registered.
         let region = unsafe { ibv_reg_mr(adapter.domain(), base.as_ptr().cast(), layout.size(), access) };
@@ -52,6 +52,23 @@ impl Slots {
         // SAFETY: the region is live.
         ibv_sge { addr, length: length as u32, lkey: unsafe { self.region.as_ref().lkey } }
     }
+}
+
+/// Zeroed. A receive queue goes round thousands of small pages, more than a TLB holds, so it asks for huge ones.
+fn allocate(bytes: usize) -> (NonNull<u8>, Layout) {
+    let is_large = bytes >= HUGE_PAGE;
+    let layout =
+        Layout::from_size_align(bytes, if is_large { HUGE_PAGE } else { PAGE }).expect("queue sizes are bounded");
+    // SAFETY: the layout is not empty.
+    let base = NonNull::new(unsafe { alloc(layout) }).unwrap_or_else(|| handle_alloc_error(layout));
+    // SAFETY: the memory is ours. The advice changes no contents, and a kernel that refuses it gives small pages.
+    unsafe {
+        if is_large {
+            libc::madvise(base.as_ptr().cast(), bytes, libc::MADV_HUGEPAGE);
+        }
+        base.write_bytes(0, bytes);
+    }
+    (base, layout)
 }
 
 impl Drop for Slots {
