@@ -33,8 +33,9 @@ struct Flow {
     sources: u16,
     /// The sum of its streams' highest numbers, which misses what was lost at their ends.
     numbered: u64,
-    /// What the source last said it had sent, and what has come since, which misses later loss.
-    accounted: u64,
+    /// What the source last said it had sent. Later arrivals are not added to it: the question may have overtaken
+    /// them, and a message that is counted twice would widen the window for good.
+    sent: u64,
     limit: u64,
     /// How much must have left the queue for the next credit.
     next_credit: u64,
@@ -43,7 +44,7 @@ struct Flow {
 impl Flow {
     /// Messages that are known to need no buffer any more.
     fn gone(&self) -> u64 {
-        self.numbered.max(self.accounted)
+        self.numbered.max(self.sent)
     }
 
     fn promised(&self) -> u64 {
@@ -99,12 +100,12 @@ impl Grants {
         self.waiting.entry(run).or_insert(Waiting { ask, ahead: None });
     }
 
-    /// `numbered` is how far a stream's highest number has risen, and `received` how many new messages came.
+    /// `numbered` is how far a stream's highest number has risen.
     #[inline]
-    pub(in crate::protocol) fn count(&mut self, run: RunId, from: Option<Peer>, numbered: u64, received: u64) {
+    pub(in crate::protocol) fn count(&mut self, run: RunId, from: Option<Peer>, numbered: u64) {
         let Some(flow) = self.flows.get_mut(&run) else { return };
         self.promised -= flow.promised();
-        (flow.numbered, flow.accounted) = (flow.numbered.saturating_add(numbered), flow.accounted + received);
+        flow.numbered = flow.numbered.saturating_add(numbered);
         self.promised += flow.promised();
         flow.port = from.or(flow.port);
         if flow.gone() >= flow.next_credit {
@@ -140,7 +141,7 @@ impl Grants {
     fn answer(&mut self, run: RunId, ask: Ask, occasion: Occasion) {
         let flow = self.flows.entry(run).or_default();
         self.promised -= flow.promised();
-        (flow.credit_qpn, flow.sources, flow.accounted) = (ask.credit_qpn, ask.sources, flow.accounted.max(ask.sent));
+        (flow.credit_qpn, flow.sources, flow.sent) = (ask.credit_qpn, ask.sources, flow.sent.max(ask.sent));
         self.promised += flow.promised();
         self.grant(run, occasion);
     }
@@ -165,5 +166,26 @@ impl Grants {
         let through_leader = occasion == Occasion::AskedByLeader;
         let direct = flow.port.map(|port| Some(Peer { qpn: flow.credit_qpn, ..port }));
         self.due.extend(direct.into_iter().chain(through_leader.then_some(None)).map(|to| Grant { run, to, credit }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::wire::Session;
+
+    /// Soft-RoCE hands each QP's packets to a worker of its own, so a question can pass the data that it counts.
+    #[test]
+    fn messages_that_come_after_they_were_written_off_do_not_widen_the_window() {
+        const WINDOW: u64 = 24;
+        let run = RunId { session: Session::named(""), nonce: 1 };
+        let mut grants = Grants::new(0, (0, 1), 64);
+        for sent in (1..=5).map(|round| round * WINDOW) {
+            grants.hear_from_leader(run, Ask { source: 1, credit_qpn: Qpn(1), sent, sources: 1 });
+            assert_eq!(grants.polled(0, true).count(), 0);
+            assert_eq!(Vec::from_iter(grants.polled(0, true).map(|grant| grant.credit.limit)), [sent + WINDOW]);
+            grants.count(run, None, WINDOW);
+            assert_eq!(grants.flows[&run].limit, sent + WINDOW);
+        }
     }
 }

@@ -107,7 +107,7 @@ impl Tally {
             let unusual = match self.streams.get_mut(self.hot) {
                 Some(stream) => {
                     let (taken, unusual) = stream.take_in_order(now, &mut packets);
-                    self.grants.count(stream.run, None, taken, taken);
+                    self.grants.count(stream.run, None, taken);
                     unusual
                 }
                 None => packets.next(),
@@ -161,7 +161,7 @@ impl Tally {
         self.hot = place;
         let stream = &mut self.streams[place];
         let (highest, is_new) = (stream.ledger.next(), stream.take(now, data, size, from));
-        self.grants.count(data.run, Some(from), stream.ledger.next() - highest, is_new.into());
+        self.grants.count(data.run, Some(from), stream.ledger.next() - highest);
         if let Some(tag) =
             data.echo.filter(|_| is_new && self.own != Some(data.run) && data.run.session == self.session)
         {
